@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	@$(BIN)/lmkiln demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+check: $(INSTALLED) build/typing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/typing $(BIN)/lint-imports
+
+# The checkers need the package as it installs: flows/, tasks/ and deployments/ inside lmkiln/.
+.PHONY: build/typing
+build/typing:
+	@rm -rf $@ && mkdir -p $@/lmkiln
+	@cp -Rp src/lmkiln/. flows tasks deployments $@/lmkiln/

@@ -1,0 +1,16 @@
+"""The error for whatever a user can put right."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KilnError(Exception):
+    """Names the place, the cause and the way out. It is shown without a traceback, and never retried."""
+
+
+def did_you_mean(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    names = list(choices)
+    if nearest := get_close_matches(wrong.lower(), names, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"The choices are {', '.join(names)}." if names else "There are none to choose from."

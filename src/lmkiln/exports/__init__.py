@@ -1,0 +1,1 @@
+"""Prepared data in the formats of other trainers."""

@@ -1,0 +1,1 @@
+"""Building, loading and exporting models, and the loss of a batch."""

@@ -1,0 +1,1 @@
+"""The recipe's schema, and how files and overrides merge."""

@@ -1,0 +1,96 @@
+"""From recipe files and overrides to one validated recipe."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lmkiln.errors import KilnError, did_you_mean
+from lmkiln.recipe.merging import Settings, merge
+from lmkiln.recipe.mistakes import describe_mistakes
+from lmkiln.recipe.paths import anchor_paths
+from lmkiln.recipe.schema import Recipe
+from lmkiln.recipe.yaml_text import parse_yaml
+
+RecipeNames = str | Path | Sequence[str | Path]
+Overrides = Mapping[str, Any]
+MAX_RECIPE_BYTES = 1_000_000
+
+
+def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Recipe:
+    names = recipe_list(recipes)
+    layers = [(name, _read_layer(name)) for name in names]
+    if overrides:
+        layers.append(("the overrides", anchor_paths(_nest(overrides), Path.cwd())))
+    try:
+        return Recipe.model_validate(reduce(merge, (settings for _, settings in layers), {}))
+    except ValidationError as error:
+
+        def place_of(key: list[str]) -> str:
+            return next((place for place, settings in reversed(layers) if _holds(settings, key)), ", ".join(names))
+
+        raise KilnError(describe_mistakes(error, place_of)) from None
+
+
+def recipe_list(recipes: RecipeNames) -> list[str]:
+    return [str(name) for name in ([recipes] if isinstance(recipes, str | Path) else recipes)]
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Tell the recipes of a command line from its KEY=VALUE overrides."""
+    recipes = [word for word in arguments if "=" not in word or os.path.isfile(word)]  # noqa: PTH113 (never raises)
+    if not recipes:
+        raise KilnError(f"Name a recipe: a YAML file, or one of {', '.join(builtin_recipes())}.")
+    pairs = (word.partition("=") for word in arguments if word not in recipes)
+    return recipes, {key: _parse_value(key, text) for key, _, text in pairs}
+
+
+def builtin_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(files("lmkiln.deployments"))).glob("*.yaml"))}
+
+
+def _parse_value(key: str, text: str) -> Any:
+    # Templates and separators are full of what YAML reads as syntax, so unless quoted they stand as typed.
+    if key in ("prompt.template", "data.delimiter", "data.separator") and not text.startswith(("'", '"', "null")):
+        return text
+    return parse_yaml(text, f"The value of {key}")
+
+
+def _read_layer(name: str) -> Settings:
+    path = _find_recipe(name)
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise KilnError(f"{name} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Data goes in data.source.")
+    settings = parse_yaml(path.read_bytes(), name)
+    if not isinstance(settings, dict):
+        raise KilnError(f"{name} is not a recipe: it should hold keys such as name and data. Data goes in data.source.")
+    return anchor_paths(settings, path.parent)
+
+
+def _find_recipe(name: str) -> Path:
+    path, builtin = Path(name).expanduser().absolute(), builtin_recipes()
+    if path.is_file():
+        return path
+    if name in builtin:
+        return builtin[name]
+    raise KilnError(f"{name} is neither a file nor a built-in recipe. {did_you_mean(name, builtin)}")
+
+
+def _nest(overrides: Overrides) -> Settings:
+    nested: Settings = {}
+    for dotted, value in overrides.items():
+        *sections, last = dotted.split(".")
+        inner = nested
+        for section in sections:
+            # Copied, so that a caller's own mapping is never changed.
+            inner[section] = dict(inner[section]) if isinstance(inner.get(section), dict) else {}
+            inner = inner[section]
+        inner[last] = str(value) if isinstance(value, Path) else value
+    return nested
+
+
+def _holds(settings: Any, key: list[str]) -> bool:
+    return not key or (isinstance(settings, dict) and key[0] in settings and _holds(settings[key[0]], key[1:]))

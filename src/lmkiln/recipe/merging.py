@@ -1,0 +1,45 @@
+"""How one layer of settings is laid over the earlier ones."""
+
+from typing import Any
+
+Settings = dict[str, Any]
+
+# In each section, setting a key of one group clears what earlier layers set for the other groups.
+ALTERNATIVES = {
+    "train": [{"epochs"}, {"steps"}, {"minutes"}],
+    "model": [{"pretrained", "revision"}, {"depth", "architecture", "config"}],
+    "tokenizer": [{"source", "revision"}, {"vocab_size"}],
+}
+# Keys that describe the old value of another key, and go when that changes.
+DEPENDENTS = {
+    "data": {"source": {"sha256", "revision", "config", "split"}},
+    "model": {"pretrained": {"revision"}},
+    "tokenizer": {"kind": {"source", "revision", "vocab_size"}, "source": {"kind", "revision"}},
+}
+# These mappings go to another library as they are, where null is a value.
+FOREIGN = {"model.config"}
+
+
+def merge(earlier: Settings, later: Settings, section: str = "") -> Settings:
+    """Mappings merge by key, lists and scalars replace, and null restores the default."""
+    outdated = _outdated_keys(earlier, later, section)
+    merged = {key: value for key, value in earlier.items() if key not in outdated}
+    for key, value in later.items():
+        if isinstance(value, dict):
+            below = merged.get(key)
+            merged[key] = merge(below if isinstance(below, dict) else {}, value, f"{section}.{key}".lstrip("."))
+        elif value is None and section not in FOREIGN:
+            merged.pop(key, None)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _outdated_keys(earlier: Settings, later: Settings, section: str) -> set[str]:
+    given = {key for key, value in later.items() if value is not None}
+    groups = ALTERNATIVES.get(section, [])
+    rivals = [other for group in groups if group & given for other in groups if other is not group]
+    dependents = [
+        keys for key, keys in DEPENDENTS.get(section, {}).items() if key in later and later[key] != earlier.get(key)
+    ]
+    return set().union(*rivals, *dependents)

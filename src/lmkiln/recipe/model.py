@@ -1,0 +1,33 @@
+"""Which model is trained."""
+
+from typing import Any, Self
+
+from pydantic import PositiveInt, model_validator
+
+from lmkiln.recipe.section import Section
+
+
+class Base(Section):
+    pretrained: str | None = None
+    """The folder or Hub repo of a model to fine-tune."""
+    revision: str | None = None
+    """The branch, tag or commit of that Hub repo."""
+
+
+class Shape(Section):
+    depth: PositiveInt | None = None
+    """Layers of a model trained from scratch. Sets its width, rates, batch and horizon. By default suits the corpus."""
+    architecture: str | None = None
+    """The `model_type` of any causal model of transformers. By default qwen3."""
+    config: dict[str, Any] = {}
+    """Values for that architecture's transformers config, over those that the depth sets."""
+    context_length: PositiveInt | None = None
+    """The most tokens that the model sees at once."""
+
+
+class Model(Base, Shape):
+    @model_validator(mode="after")
+    def _is_pretrained_or_new(self) -> Self:
+        if self.pretrained and (self.depth or self.architecture or self.config):
+            raise ValueError("Give pretrained, or depth, architecture and config, but not both.")
+        return self

@@ -1,0 +1,37 @@
+"""Makes the paths in a layer of settings absolute, so that they mean the same wherever the run happens."""
+
+from pathlib import Path
+from typing import Any
+
+from lmkiln.recipe.merging import Settings
+
+SOURCE_KEYS = {"data.source", "data.holdout.source"}
+# Here "owner/name" is a Hub repo, unless it is there on disk.
+REPO_KEYS = {"model.pretrained", "tokenizer.source"}
+
+
+def anchor_paths(settings: Settings, folder: Path, section: str = "") -> Settings:
+    return {key: _anchor(value, folder, f"{section}.{key}".lstrip(".")) for key, value in settings.items()}
+
+
+def anchor_source(source: str, folder: Path) -> str:
+    """In a chain such as zip://member::archive.zip, the last link is the place."""
+    *inner, place = source.split("::")
+    return source if "://" in place or not place else "::".join([*inner, str(folder / Path(place).expanduser())])
+
+
+def anchor_repo(repo: str, folder: Path) -> str:
+    is_path = repo.startswith((".", "~")) or (folder / repo).exists()
+    return anchor_source(repo, folder) if is_path else repo
+
+
+def _anchor(value: Any, folder: Path, key: str) -> Any:
+    if isinstance(value, dict):
+        return anchor_paths(value, folder, key)
+    if isinstance(value, list):
+        return [_anchor(item, folder, key) for item in value]
+    if isinstance(value, str) and key in SOURCE_KEYS:
+        return anchor_source(value, folder)
+    if isinstance(value, str) and key in REPO_KEYS:
+        return anchor_repo(value, folder)
+    return value

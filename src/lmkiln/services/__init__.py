@@ -1,0 +1,1 @@
+"""The Prefect server, worker and MLflow UI that run in the background."""

@@ -1,0 +1,1 @@
+"""Resolving and fetching whatever lies outside."""

@@ -1,0 +1,1 @@
+"""Artifacts, kept under keys made from their inputs."""

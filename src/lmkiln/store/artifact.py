@@ -1,0 +1,41 @@
+"""An artifact, and the manifest that describes it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+MANIFEST_FORMAT = 1
+
+# What a stage reports of its work. It lies in the manifest and is in no checksum.
+Counts = dict[str, Any]
+
+
+class Manifest(TypedDict):
+    format: int
+    folder: str
+    files: dict[str, str]
+    parts: list[tuple[str, str]]
+    checksum: str
+    inputs: dict[str, Any]
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A local folder of finished files. The key says what made it, the checksum what it holds."""
+
+    stage: str
+    key: str
+    checksum: str
+    path: Path
+    counts: Counts
+    parts: tuple["Artifact", ...] = ()
+    cached: bool = False
+
+
+@dataclass(frozen=True)
+class Composite:
+    """What a stage returns when its artifact also consists of others, such as one for each shard."""
+
+    counts: Counts
+    parts: tuple[Artifact, ...]

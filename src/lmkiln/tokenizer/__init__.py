@@ -1,0 +1,1 @@
+"""Training, importing, verifying and running tokenizers."""

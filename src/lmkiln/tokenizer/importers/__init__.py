@@ -1,0 +1,1 @@
+"""An importer for each format of tokenizer."""
