@@ -1,1 +1,1 @@
-"""An importer for each format of tokenizer."""
+"""One module for each format that a tokenizer is published in."""

@@ -1,0 +1,80 @@
+"""Encodes a byte-level BPE with gigatoken, some fifty times as fast as the reference."""
+
+import json
+from functools import cached_property
+
+import awkward as ak
+import gigatoken
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.tokenizer.byte_level import BYTE_CHARACTERS
+from lmkiln.tokenizer.columns import Rows, lengths_to_offsets, string_buffers
+from lmkiln.tokenizer.definition import Definition, Json
+
+UNSUPPORTED_OPTIONS = ("dropout", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
+
+
+def is_supported(definition: Definition) -> bool:
+    """Only GPT-2's own pipeline: gigatoken accepts more, but passes over the settings that it does not know."""
+    model, splitter = definition.spec["model"], definition.spec["pre_tokenizer"] or {}
+    return (
+        model["type"] == "BPE"
+        and not any(model.get(option) for option in UNSUPPORTED_OPTIONS)
+        and definition.spec["normalizer"] is None
+        and (splitter.get("type"), splitter.get("add_prefix_space"), splitter.get("use_regex"))
+        == ("ByteLevel", False, True)
+        and all(_is_plain_special(token) for token in definition.added_tokens)
+        and _is_plain_vocabulary(model)
+    )
+
+
+class FastEngine:
+    def __init__(self, definition: Definition, stand_ins: list[Json]) -> None:
+        # gigatoken matches every added token that it is told of, so it is told only of the stand-ins.
+        self._tokenizer = gigatoken.Tokenizer.from_json(json.dumps(definition.spec | {"added_tokens": stand_ins}))
+        self._definition, self._stand_ins = definition, stand_ins
+
+    def encode(self, texts: pa.Array) -> Rows:
+        return self.encode_bytes(*string_buffers(texts))
+
+    def encode_bytes(self, data: np.ndarray, offsets: np.ndarray) -> Rows:
+        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+        strings = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
+        encoded = self._tokenizer.encode_batch(ak.Array(strings)).layout
+        return np.asarray(encoded.content.data), np.asarray(encoded.offsets.data)
+
+    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> tuple[np.ndarray, ...]:
+        """Each row begins with its head and its text. Also marks the tokens that hold any of the text."""
+        ids, offsets = self.encode(rows)
+        # The tokens' bytes, end to end, are the rows' bytes.
+        borders = lengths_to_offsets(self._token_sizes[ids])
+        starts = borders[offsets[:-1]] + np.diff(string_buffers(heads)[1])
+        sizes = np.diff(string_buffers(texts)[1])
+        starts, stops = starts[sizes > 0], (starts + sizes)[sizes > 0]
+        steps = np.zeros(len(ids) + 1, np.int8)
+        steps[np.searchsorted(borders, starts, "right") - 1] += 1
+        steps[np.searchsorted(borders, stops)] -= 1
+        return ids, offsets, np.cumsum(steps[:-1], dtype=np.int8).view(bool)
+
+    @cached_property
+    def _token_sizes(self) -> np.ndarray:
+        sizes = np.zeros(self._definition.vocab_size, np.int32)
+        for ids in (self._definition.model_ids, {token["content"]: token["id"] for token in self._stand_ins}):
+            sizes[list(ids.values())] = list(map(len, ids))
+        return sizes
+
+
+def _is_plain_special(token: Json) -> bool:
+    return token["special"] and not (token["lstrip"] or token["rstrip"] or token["single_word"])
+
+
+def _is_plain_vocabulary(model: Json) -> bool:
+    """The engines disagree on a missing byte, a token not written in bytes, and two merges that give one token."""
+    merged = {"".join(merge).replace(" ", "") for merge in model["merges"]}
+    alphabet = set(BYTE_CHARACTERS)
+    return (
+        len(merged) == len(model["merges"])
+        and alphabet <= model["vocab"].keys()
+        and alphabet.issuperset("".join(model["vocab"]))
+    )

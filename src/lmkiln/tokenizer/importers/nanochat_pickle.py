@@ -1,0 +1,63 @@
+"""nanochat's tokenizer.pkl, a pickled tiktoken Encoding, read as data."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lmkiln.errors import KilnError
+from lmkiln.tokenizer.importers.imported import Imported
+from lmkiln.tokenizer.importers.sidecars import Sidecars
+from lmkiln.tokenizer.importers.tiktoken_ranks import import_ranks
+from lmkiln.tokenizer.special_tokens import add_tokens, set_frame
+
+START_TOKEN = "<|bos|>"
+TokenId = Annotated[int, Field(ge=0, lt=2**24)]
+
+
+class _State(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    pat_str: str
+    mergeable_ranks: dict[bytes, TokenId]
+    special_tokens: dict[str, TokenId]
+
+
+class _Encoding:
+    """Stands in for tiktoken's class, and only keeps what it is given."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        if (module, name) != ("tiktoken.core", "Encoding"):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code")
+        # A class of its own each time, since a pickle can also set a class's attributes.
+        return type("Encoding", (_Encoding,), {})
+
+
+def import_pickle(path: Path, sidecars: Sidecars) -> Imported:
+    state = _read_state(path)
+    imported = import_ranks(path, state.mergeable_ranks, state.pat_str)
+    definition = imported.definition
+    add_tokens(definition, [{"content": content, "id": token_id} for content, token_id in state.special_tokens.items()])
+    if START_TOKEN in state.special_tokens:
+        # The next document's start is all that tells nanochat's models where one ends.
+        definition.config |= {"bos_token": START_TOKEN, "eos_token": START_TOKEN}
+        set_frame(definition, [state.special_tokens[START_TOKEN]], [])
+    sidecars.apply_to(definition)
+    return imported
+
+
+def _read_state(path: Path) -> _State:
+    try:
+        return _State.model_validate(_DataUnpickler(io.BytesIO(path.read_bytes())).load().state)
+    except Exception as error:  # A damaged pickle can raise anything.
+        reason = error if isinstance(error, pickle.UnpicklingError) else "it holds no pattern, ranks and special tokens"
+        raise KilnError(
+            f"{path} is refused: {reason}. Nothing in it was run. Only a pickled tiktoken Encoding can be imported."
+        ) from None

@@ -1,0 +1,92 @@
+"""tiktoken's rank files: a token in base64 and its id on each line, and nothing on how text is split."""
+
+import base64
+import re
+from pathlib import Path
+
+import tiktoken
+from tokenizers import Regex
+
+from lmkiln.errors import KilnError, did_you_mean
+from lmkiln.tokenizer.byte_level import bpe_from_ranks
+from lmkiln.tokenizer.importers.imported import Imported, Original
+from lmkiln.tokenizer.importers.sidecars import Sidecars
+from lmkiln.tokenizer.patterns import from_rust, split_step
+
+RANK_LINE = re.compile(rb"([A-Za-z0-9+/=]+)[ \t]+(\d{1,8})\s*")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PATTERNS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "cl100k": r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
+    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
+# The files that OpenAI publishes, by name: the pattern, and the id of <|endoftext|>.
+PUBLISHED = {
+    "gpt2": ("gpt2", 50256),
+    "r50k_base": ("gpt2", 50256),
+    "p50k_base": ("gpt2", 50256),
+    "cl100k_base": ("cl100k", 100257),
+    "o200k_base": ("o200k", 199999),
+}
+
+
+def holds_ranks(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(RANK_LINE.fullmatch(file.readline(1000)))
+
+
+def import_rank_file(path: Path, sidecars: Sidecars, pattern: str | None) -> Imported:
+    ranks = _read_ranks(path)
+    published_pattern, end_id = PUBLISHED.get(path.stem, (None, None))
+    if not (pattern := pattern or published_pattern):
+        raise KilnError(
+            f"{path} holds ranks, but not the pattern that splits text before they apply. Give --pattern (in a recipe, "
+            f"tokenizer.pattern): {', '.join(PATTERNS)} or a regular expression."
+        )
+    if pattern not in PATTERNS and re.fullmatch(r"[\w-]+", pattern):
+        raise KilnError(f"There is no pattern named {pattern}. {did_you_mean(pattern, PATTERNS)}")
+    if end_id and not sidecars.tokens and end_id not in ranks.values() and len(ranks) >= end_id - 1:
+        sidecars.tokens["<|endoftext|>"] = {"content": "<|endoftext|>", "id": end_id}
+    imported = import_ranks(path, ranks, PATTERNS.get(pattern, pattern))
+    sidecars.apply_to(imported.definition)
+    return imported
+
+
+def import_ranks(path: Path, ranks: dict[bytes, int], pattern: str) -> Imported:
+    if missing := [byte for byte in range(256) if bytes([byte]) not in ranks]:
+        raise KilnError(f"{path} has no token for the byte {missing[0]:#04x}, so it is incomplete. Download it again.")
+    if len(set(ranks.values())) < len(ranks):
+        raise KilnError(f"{path} gives two tokens the same rank. Each needs its own.")
+    try:
+        engine = tiktoken.Encoding(path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+        Regex(from_rust(pattern))
+    except Exception as error:  # tokenizers raises nothing more specific.
+        raise KilnError(f"The pattern for {path} is not a regular expression that can be used: {error}") from None
+    definition = bpe_from_ranks(ranks)
+    if pattern != PATTERNS["gpt2"]:
+        steps = [
+            split_step(from_rust(pattern), "Removed", invert=True),
+            definition.spec["pre_tokenizer"] | {"use_regex": False},
+        ]
+        definition.spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    # tiktoken looks a whole word up before it merges. That matters only if some token cannot be reached by merging.
+    model = definition.spec["model"]
+    model["ignore_merges"] = len(model["merges"]) < sum(len(token) > 1 for token in ranks)
+    return Imported(definition, Original("tiktoken", lambda texts: list(map(engine.encode_ordinary, texts))))
+
+
+def _read_ranks(path: Path) -> dict[bytes, int]:
+    """Not with tiktoken's reader, which caches a file by its name and would miss a change."""
+    ranks = {}
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            token, rank = line.split()
+            ranks[base64.b64decode(token)] = int(rank)
+        except ValueError:
+            raise KilnError(f"{path}, line {number}: expected a token in base64 and its rank. Correct it.") from None
+    return ranks

@@ -1,0 +1,58 @@
+"""Encodes with the tokenizers library, which defines the right ids for every tokenizer.json."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import AddedToken
+
+from lmkiln.tokenizer.columns import Rows, lengths_to_offsets, string_buffers
+from lmkiln.tokenizer.definition import Definition, Json
+
+# The library's results take some 40 times the memory of their text.
+BYTES_PER_CALL = 2**21
+
+
+class ReferenceEngine:
+    def __init__(self, definition: Definition, stand_ins: list[Json]) -> None:
+        # A post-processor adds nothing here, but may trim spaces off the offsets.
+        self._tokenizer = replace(definition, spec=definition.spec | {"post_processor": None}).build()
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        self._tokenizer.add_tokens(
+            [AddedToken(token["content"], **{flag: token[flag] for flag in flags}) for token in stand_ins]
+        )
+        self._real_ids = np.arange(definition.vocab_size + len(stand_ins), dtype=np.uint32)
+        for token in stand_ins:
+            self._real_ids[self._tokenizer.token_to_id(token["content"])] = token["id"]
+
+    def encode(self, texts: pa.Array) -> Rows:
+        ids, lengths = [np.empty(0, np.uint32)], []
+        for batch in _batches(texts):
+            encodings = self._tokenizer.encode_batch_fast(batch)
+            ids.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32))
+            lengths += map(len, encodings)
+        return np.concatenate(ids), lengths_to_offsets(lengths)
+
+    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> tuple[np.ndarray, ...]:
+        """Each row begins with its head and its text. Also marks the tokens that hold any of the text."""
+        ids, spans, lengths = [np.empty(0, np.uint32)], [np.empty(0, np.int64)], []
+        for batch in _batches(rows):
+            encodings = self._tokenizer.encode_batch(batch)
+            ids.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32))
+            offsets = chain.from_iterable(encoding.offsets for encoding in encodings)
+            spans.append(np.fromiter(chain.from_iterable(offsets), np.int64))
+            lengths += map(len, encodings)
+        starts, stops = np.concatenate(spans).reshape(-1, 2).T
+        first, size = (np.repeat(np.asarray(pc.utf8_length(part)), lengths) for part in (heads, texts))
+        in_text = np.maximum(starts, first) < np.minimum(stops, first + size)
+        return self._real_ids[np.concatenate(ids)], lengths_to_offsets(lengths), in_text
+
+
+def _batches(texts: pa.Array) -> Iterator[list[str]]:
+    _, offsets = string_buffers(texts)
+    starts = np.flatnonzero(np.diff(offsets[:-1] // BYTES_PER_CALL, prepend=-1))
+    for start, stop in pairwise([*starts, len(texts)]):
+        yield texts[start:stop].to_pylist()
