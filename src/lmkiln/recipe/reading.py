@@ -1,15 +1,80 @@
 """Where the data lies, and how its files are read."""
 
+import codecs
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
 from lmkiln.recipe.section import Section
 
 
-class Origin(Section):
-    source: str | list[str]
+class Unpacking(Section):
+    max_expansion: PositiveInt = 200
+    """How many times its own size a compressed file or archive may grow to. Up to 256 MB is always allowed."""
+
+
+class Origin(Unpacking):
+    source: str | list[str] = Field(min_length=1)
     """A file, folder, glob or URL, or a list of them."""
-    sha256: str | None = None
-    """The checksum that the downloaded file must have."""
+    sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The checksum that the file must have. For a member of an archive, the checksum of the archive."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub source."""
+    config: str | None = None
+    """The configuration of a Hub data set."""
+    split: str | None = None
+    """The split of a Hub data set, or of a folder written by `save_to_disk`. By default train."""
+    format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "pt"] | None = None
+    """How every file is read, whatever its name. By default each file's suffix decides."""
 
 
-class Reading(Section):
+class Reading(Unpacking):
     text: str | None = None
-    """The column that holds the text, for tables."""
+    """The column that holds the text, for tables. By default the one named text, else the only one with text."""
+    document: Literal["file", "line"] | None = None
+    """What one document is, in text and Markdown files. By default the file."""
+    separator: str | None = Field(None, min_length=1, max_length=1000)
+    """The string that lies between the documents of a text file, such as <|endoftext|>."""
+    header: bool | None = None
+    """Whether a CSV or TSV file names its columns. If not, they are column1, column2 and so on."""
+    delimiter: str | None = None
+    """The character between the cells of a CSV or TSV file, or none if each row is one cell."""
+    quoting: bool | None = None
+    """Whether double quotes enclose cells. If false, they are text."""
+    skip_rows: NonNegativeInt | None = None
+    """The number of lines above the header of a CSV or TSV file."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark in scores. Needed only where a value such as 1,234 could mean two things."""
+    encoding: str | None = None
+    """The encoding of files that have no byte-order mark. By default UTF-8."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """Whether a broken line or file stops the run, or is skipped, counted and listed."""
+
+    @field_validator("separator", "delimiter")
+    @classmethod
+    def _unescape(cls, value: str | None) -> str | None:
+        # A shell passes these on as a backslash and a letter.
+        return value and value.replace("\\n", "\n").replace("\\t", "\t").replace("\r\n", "\n")
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_character(cls, value: str | None) -> str | None:
+        value = "\t" if value == "tab" else value
+        if value not in (None, "none") and (len(str(value).encode()) != 1 or value in ('"', "\n", "\r")):
+            raise ValueError("Give one ASCII character other than a quote or a line end, or tab, or none.")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known_encoding(cls, value: str | None) -> str | None:
+        try:
+            b"    ".decode(value or "utf-8", "ignore")
+        except (LookupError, UnicodeError):
+            raise ValueError(f"{value} is not a text encoding. Some are utf-8, cp1252, latin-1, utf-16-le.") from None
+        return value and codecs.lookup(value).name
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_document(self) -> Self:
+        if self.separator and self.document:
+            raise ValueError("Give document or separator, but not both.")
+        return self

@@ -8,6 +8,8 @@ MANIFEST_FORMAT = 1
 
 # What a stage reports of its work. It lies in the manifest and is in no checksum.
 Counts = dict[str, Any]
+# Under this count, an artifact gives another checksum by which later stages know it.
+STANDS_FOR = "stands_for"
 
 
 class Manifest(TypedDict):

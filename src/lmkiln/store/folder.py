@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
@@ -16,7 +17,10 @@ from lmkiln.errors import KilnError
 from lmkiln.home import home_folder
 from lmkiln.store.artifact import MANIFEST_FORMAT, Artifact, Composite, Counts, Manifest
 from lmkiln.store.checksums import file_checksums, value_checksum
+from lmkiln.store.leases import LOCKS, mark_used, take_lease
 
+UNFINISHED = "unfinished"
+SCRATCH = "scratch"
 Builder = Callable[[Path], Counts | Composite]
 
 
@@ -38,6 +42,7 @@ class Store:
 
     def find(self, stage: str, key: str) -> Artifact | None:
         """The artifact, if it is there with every file and part as it was written."""
+        mark_used(self.root, self.root / stage / key)
         if not (manifest := self.manifest(stage, key)):
             return None
         folder = self.root / stage / key / manifest["folder"]
@@ -65,10 +70,27 @@ class Store:
         shutil.rmtree(self.root / stage / key, ignore_errors=True)
 
     @contextmanager
-    def lock(self, stage: str, key: str) -> Iterator[None]:
+    def lock(self, stage: str, key: str, wait: bool = True) -> Iterator[None]:
         """The operating system's lock, so a killed process leaves none."""
-        with FileLock(self.root / "locks" / stage / key):
+        with FileLock(self.root / LOCKS / stage / key, blocking=wait):
             yield
+
+    @contextmanager
+    def unfinished(self, key: str) -> Iterator[Path]:
+        """A folder that outlives a failure, so that the next attempt can go on from what it holds."""
+        with self.lock(UNFINISHED, key):
+            (folder := self.root / UNFINISHED / key).mkdir(parents=True, exist_ok=True)
+            mark_used(self.root, folder)
+            yield folder
+            shutil.rmtree(folder)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """Temporary space on the store's disk. What a killed process leaves there is pruned."""
+        take_lease(self.root)
+        (self.root / SCRATCH).mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=self.root / SCRATCH) as folder:
+            yield Path(folder)
 
     def _build(self, stage: str, key: str, inputs: dict[str, Any], build: Builder) -> Artifact:
         folder = self.root / stage / key / uuid.uuid4().hex[:12]

@@ -1,0 +1,97 @@
+"""Parquet and Arrow."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS
+from lmkiln.corpus.readers.entries import Entry
+from lmkiln.corpus.readers.records import MOST_ROWS
+from lmkiln.corpus.readers.request import BrokenFile, Request
+from lmkiln.corpus.readers.rows import BATCH_BYTES, Rows
+from lmkiln.corpus.readers.selection import Selection
+
+# Rows may be whole books, and their size is not known before they are read.
+FIRST_ROWS = 64
+
+
+def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
+    with entry.seekable() as stream, _explaining_damage(entry, "Parquet"):
+        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
+        if not file.metadata.num_rows:
+            request.report.passed_over("files without records", entry.name)
+            return
+        names = _flat(file.schema_arrow.empty_table()).column_names
+        selection = Selection(entry, "Parquet", names, lambda: _sample(next(file.iter_batches(FIRST_ROWS))), request)
+        groups = range(file.num_row_groups)[entry.span.start : entry.span.stop]
+        first_row = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
+        yield from _rows(entry, _parquet_batches(file, groups, selection.names), first_row, selection)
+
+
+def read_arrow(entry: Entry, request: Request) -> Iterator[Rows]:
+    with _explaining_damage(entry, "Arrow"):
+        batches = filter(len, _arrow_batches(entry))
+        if (first := next(batches, None)) is None:
+            request.report.passed_over("files without records", entry.name)
+            return
+        names = _flat(first.schema.empty_table()).column_names
+        selection = Selection(entry, "Arrow", names, lambda: _sample(first), request)
+        yield from _rows(entry, chain([first], batches), 0, selection)
+
+
+def _parquet_batches(file: pq.ParquetFile, groups: range, names: list[str]) -> Iterator[pa.RecordBatch]:
+    for group in groups:
+        if (probe := next(file.iter_batches(FIRST_ROWS, [group], names, use_threads=False), None)) is not None:
+            metadata = file.metadata.row_group(group)
+            # Encoded, repeated texts look smaller than they are, and the first rows may be the short ones.
+            row_bytes = max(probe.nbytes / len(probe), metadata.total_byte_size / metadata.num_rows)
+            yield from file.iter_batches(_rows_in_a_batch(row_bytes), [group], names, use_threads=False)
+
+
+def _arrow_batches(entry: Entry) -> Iterator[pa.RecordBatch]:
+    if not entry.stream.peek(6).startswith(b"ARROW1"):
+        yield from pa.ipc.open_stream(entry.stream)
+        return
+    with entry.seekable() as stream:
+        file = pa.ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+
+
+def _rows(entry: Entry, batches: Iterable[pa.RecordBatch], row: int, selection: Selection) -> Iterator[Rows]:
+    for batch in batches:
+        # Offsets from a damaged file must not be followed. Text is checked later, where it can be placed.
+        batch.validate()
+        table = _flat(pa.Table.from_batches([batch])).select(selection.names)
+        for part in table.to_batches(2 * _rows_in_a_batch(table.nbytes / len(table))):
+            cells = dict(zip(selection.names, part.columns, strict=True))
+            yield selection.rows_of_arrays(cells, lambda index, row=row: f"{entry.name}, row {row + index + 1:,}")  # type: ignore[misc]
+            row += len(part)
+
+
+def _rows_in_a_batch(row_bytes: float) -> int:
+    return max(1, min(MOST_ROWS, int(BATCH_BYTES / (row_bytes + 1))))
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    """The fields of a struct become columns with dotted names."""
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _sample(batch: pa.RecordBatch) -> dict[str, list[object]]:
+    table = _flat(pa.Table.from_batches([batch.slice(0, SAMPLE_ROWS)]))
+    columns = zip(table.column_names, table.columns, strict=True)
+    return {name: column.to_pylist() for name, column in columns if "string" in str(column.type)}
+
+
+@contextmanager
+def _explaining_damage(entry: Entry, format: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise BrokenFile(entry.name, f"it cannot be read as {format} ({cause})", "Get it again") from None

@@ -1,0 +1,111 @@
+"""Any text file as UTF-8 with LF line ends. Bytes that do not decode stay invalid, for the reader to find and place."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from lmkiln.corpus.readers.entries import Entry, count_lines
+from lmkiln.corpus.readers.request import BrokenFile, too_large
+from lmkiln.corpus.readers.rows import BATCH_BYTES, MAX_RECORD_BYTES
+
+# UTF-32's marks come first, because one of them begins with UTF-16's.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+LINES_TRIED_FOR_A_CUT = 100
+codecs.register_error("lmkiln-keep-invalid", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole lines."""
+
+    data: bytes
+    first_line: int
+    is_last: bool
+
+
+def encoding_of(head: bytes, setting: str | None) -> tuple[str, int]:
+    """The encoding, and the length of the byte-order mark."""
+    marked = ((name, len(mark)) for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark))
+    unmarked = {None: "utf-8", "utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+    return next(marked, (unmarked.get(setting) or str(setting), 0))
+
+
+def utf8_chunks(entry: Entry, setting: str | None) -> Iterator[bytes]:
+    held = b""
+    for chunk in _transcoded(entry, setting):
+        chunk, held = held + chunk, b""
+        if b"\r" in chunk:
+            # The LF of this CR may be the first byte of the next chunk.
+            if chunk.endswith(b"\r"):
+                chunk, held = chunk[:-1], b"\r"
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if chunk:
+            yield chunk
+    if held:
+        yield b"\n"
+
+
+def line_blocks(entry: Entry, chunks: Iterable[bytes]) -> Iterator[Block]:
+    """An empty file gives one empty block. No other block is empty."""
+    data, line = b"", 0
+    for chunk in chunks:
+        if (
+            len(data) >= BATCH_BYTES // 2
+            and len(data) + len(chunk) > BATCH_BYTES
+            and (cut := line_cut(data, len(data)))
+        ):
+            yield Block(block := data[:cut], line, is_last=False)
+            data, line = data[cut:], line + count_lines(block)
+        data += chunk
+        if len(data) > MAX_RECORD_BYTES and data.find(b"\n", 0, MAX_RECORD_BYTES + 1) < 0:
+            raise too_large(entry.line(line))
+    yield Block(data, line, is_last=True)
+
+
+def line_cut(data: bytes, before: int) -> int:
+    """Just after a late line end, or 0. Where the next line begins with a word, no token can span the cut."""
+    cut = latest = data.rfind(b"\n", 0, before) + 1
+    for _ in range(LINES_TRIED_FOR_A_CUT):
+        if cut <= before // 2:
+            break
+        if data[cut : cut + 1].strip():
+            return cut
+        cut = data.rfind(b"\n", 0, cut - 1) + 1
+    return latest
+
+
+def first_invalid_byte(data: bytes) -> int | None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def _transcoded(entry: Entry, setting: str | None) -> Iterator[bytes]:
+    head = entry.stream.peek(1024)[:1024]
+    encoding, mark_length = encoding_of(head, setting)
+    if not mark_length and not setting and head.count(0) > len(head) // 8:
+        # Zero bytes are valid UTF-8, so nothing else would stop this.
+        raise BrokenFile(entry.line(0), "this is not UTF-8 text", "Name the encoding, as in data.encoding=utf-16-le")
+    chunks = _raw_chunks(entry, mark_length)
+    if encoding == "utf-8":
+        return chunks
+    return (text.encode(errors="surrogatepass") for text in codecs.iterdecode(chunks, encoding, "lmkiln-keep-invalid"))
+
+
+def _raw_chunks(entry: Entry, mark_length: int) -> Iterator[bytes]:
+    position, stop = entry.span.start or mark_length, entry.span.stop or float("inf")
+    if entry.span.start:
+        entry.stream.seek(position)
+    else:
+        entry.stream.read(mark_length)
+    while chunk := entry.stream.read(int(min(BATCH_BYTES, stop - position))):
+        position += len(chunk)
+        yield chunk

@@ -1,0 +1,132 @@
+"""JSON Lines. Arrow parses each block; one that it cannot parse exactly is read again, line by line."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from io import BytesIO
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS
+from lmkiln.corpus.readers.decoding import Block, line_blocks, utf8_chunks
+from lmkiln.corpus.readers.entries import WHOLE, Entry, count_lines
+from lmkiln.corpus.readers.records import Record, as_record, rows_of_records, select_in_records
+from lmkiln.corpus.readers.request import Fault, Request
+from lmkiln.corpus.readers.rows import Rows
+from lmkiln.corpus.readers.selection import Selection
+from lmkiln.corpus.readers.strings import is_valid, unchecked_strings
+
+
+class Number(str):
+    """A JSON number as it was spelled, so that no digit of a long id or of a text such as 1.50 is lost."""
+
+
+DECODER = json.JSONDecoder(
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else Number(name),
+    # A raw tab in a string is against the standard, but can mean only one thing.
+    strict=False,
+)
+
+
+def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | None = None) -> Iterator[Rows]:
+    # Every range of a file takes its columns from the head of the file.
+    sample = _sample(entry, _head_blocks(entry, request), request) if entry.span.start else []
+    selection = schema = None
+    for block in line_blocks(entry, chunks or utf8_chunks(entry, request.reading.encoding)):
+        if not selection and (sample := sample or _sample(entry, [block], request)):
+            selection = select_in_records(entry, "JSON Lines", sample, request)
+            schema = _schema(selection, sample)
+        if selection and schema and (rows := _parse_whole(entry, block, schema, selection)):
+            yield rows
+            continue
+        lines, records = _parse_by_line(entry, block, request)
+        if selection:
+            yield rows_of_records(selection, records, lambda index, lines=lines: entry.line(lines[index]))  # type: ignore[misc]
+    if not selection:
+        request.report.passed_over("files without records", entry.name)
+
+
+def _head_blocks(entry: Entry, request: Request) -> Iterator[Block]:
+    head = replace(entry, span=WHOLE)
+    return line_blocks(head, utf8_chunks(head, request.reading.encoding))
+
+
+def _sample(entry: Entry, blocks: Iterable[Block], request: Request) -> list[Record]:
+    for block in blocks:
+        parsed = (_parse_line(line, request) for line in BytesIO(block.data))
+        if records := list(islice((record for record in parsed if isinstance(record, dict)), SAMPLE_ROWS)):
+            break
+    if entry.span.start:
+        entry.stream.seek(0)
+    return records
+
+
+def _schema(selection: Selection, sample: list[Record]) -> pa.Schema | None:
+    scores = {selection.others[asked] for asked in selection.scores}
+    fields = {}
+    for name in selection.names:
+        value: Any = next((record[name] for record in sample if record.get(name) is not None), None)
+        if type(value) is str:
+            fields[name] = pa.large_string()
+        elif isinstance(value, Number) and name != selection.text:
+            fields[name] = pa.float64() if name in scores else pa.int64()
+        else:
+            return None
+    return pa.schema(fields)
+
+
+def _parse_whole(entry: Entry, block: Block, schema: pa.Schema, selection: Selection) -> Rows | None:
+    data, first_line = block.data, block.first_line
+    # Arrow's parser can crash on a line that is a bare null, so only a block that begins with an object goes to it.
+    if not data.startswith(b"{") or not is_valid(unchecked_strings([data])):
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowException:
+        return None
+    cells = {name: table[name].combine_chunks() for name in table.column_names}
+    if len(table) != count_lines(data) + (not data.endswith(b"\n")) or cells[selection.text].null_count:
+        return None
+    return selection.rows_of_arrays(cells, lambda index: entry.line(first_line + index))
+
+
+def _parse_by_line(entry: Entry, block: Block, request: Request) -> tuple[list[int], list[Record]]:
+    lines, records = [], []
+    for line, text in enumerate(block.data.splitlines(), block.first_line):
+        if not text.strip():
+            request.report.passed_over("empty lines", entry.line(line))
+        elif isinstance(record := _parse_line(text, request), Fault):
+            request.broken(entry.line(line), record)
+        else:
+            lines.append(line)
+            records.append(record)
+    return lines, records
+
+
+def _parse_line(line: bytes, request: Request) -> Record | Fault:
+    try:
+        # Files that were joined keep their byte-order marks.
+        return as_record(DECODER.decode(line.decode("utf-8-sig")), request)
+    except UnicodeDecodeError:
+        return request.undecodable("lines")
+    except (json.JSONDecodeError, RecursionError) as error:
+        return Fault("lines that are not JSON", describe_json_error(error), _way_out(line))
+
+
+def _way_out(line: bytes) -> str:
+    return "If the file is one JSON document, set data.format=json" if line.strip() in (b"[", b"{") else "Repair it"
+
+
+def describe_json_error(error: json.JSONDecodeError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply"
+    return f"this is not JSON ({error.msg.removesuffix(' at')}, near {error.doc[error.pos : error.pos + 20]!r})"

@@ -1,0 +1,114 @@
+"""From a shard to batches of rows."""
+
+import errno
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lmkiln.corpus.readers.archives import looks_like_tar, tar_members, zip_members
+from lmkiln.corpus.readers.columnar import read_arrow, read_parquet
+from lmkiln.corpus.readers.delimited import read_delimited
+from lmkiln.corpus.readers.entries import Entry
+from lmkiln.corpus.readers.json_document import read_json
+from lmkiln.corpus.readers.json_lines import read_json_lines
+from lmkiln.corpus.readers.report import ReadReport, describe_reading, merge_read_counts
+from lmkiln.corpus.readers.request import BrokenFile, Request
+from lmkiln.corpus.readers.rows import Rows, gathered
+from lmkiln.corpus.readers.strings import unchecked_strings
+from lmkiln.corpus.readers.text import read_text
+from lmkiln.corpus.readers.torch_file import read_torch_file
+from lmkiln.corpus.shards import Shard
+from lmkiln.errors import KilnError
+from lmkiln.recipe.reading import Reading
+from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed
+from lmkiln.sources.kinds import Kind, is_hidden, kind_of
+from lmkiln.sources.source import SourceFile
+
+__all__ = ["READERS_VERSION", "ReadReport", "Rows", "describe_reading", "merge_read_counts", "read_shard"]
+
+# Raise this whenever the same bytes and settings give other rows or counts.
+READERS_VERSION = 1
+DEEPEST_ARCHIVE = 3
+READERS: dict[str, Callable[[Entry, Request], Iterator[Rows]]] = {
+    "text": read_text,
+    "lines": read_text,
+    "jsonl": read_json_lines,
+    "json": read_json,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+    "pt": read_torch_file,
+}
+MEMBERS = {"zip": zip_members, "tar": tar_members}
+UNKNOWN_KINDS = "files of unknown kinds, which data.format can name"
+
+
+def read_shard(
+    shard: Shard, reading: Reading, columns: Sequence[str], numeric: Collection[str], report: ReadReport
+) -> Iterator[Rows]:
+    request = Request(reading, list(dict.fromkeys([*columns, *numeric])), numeric, report)
+    return gathered(rows for file in shard.files for rows in _FileWalk(file, request).rows(shard))
+
+
+class _FileWalk:
+    """Goes down through the compression and the archives of one file, to what a reader can read."""
+
+    def __init__(self, file: SourceFile, request: Request) -> None:
+        self.file, self.request = file, request
+        self.allowance = Allowance(file.name, file.size, request.reading.max_expansion)
+
+    def rows(self, shard: Shard) -> Iterator[Rows]:
+        file = self.file
+        describe = partial(Entry, file.name, file.kind, file=file, span=shard.span)
+        yield from self._guarded(file.name, lambda: file.path.open("rb"), describe, depth=0)
+        if file.has_changed():
+            raise KilnError(f"{file.name} changed while it was being read. Run again once it is complete.")
+
+    def _guarded(
+        self, name: str, open_stream: Callable[[], Any], describe: Callable[[Any], Entry], depth: int
+    ) -> Iterator[Rows]:
+        is_open = False
+        try:
+            with open_stream() as stream:
+                for rows in self._read(describe(stream), depth):
+                    is_open = rows.continues
+                    yield rows
+            return
+        except BrokenFile as error:
+            broken = error
+        except DAMAGE as error:
+            # A fault of this machine is none of the file, and must not be cached as a skip.
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise KilnError(f"Cannot read {name}: {error}. Put that right, and run again.") from None
+            broken = BrokenFile(name, f"it is damaged, or not what its name says ({error})", "Get it again")
+        self.request.broken(broken.place, broken.fault)
+        if is_open:
+            yield Rows(unchecked_strings([b"\n"]), lambda _: name, continued=True)
+
+    def _read(self, entry: Entry, depth: int) -> Iterator[Rows]:
+        if compression := entry.kind.compression:
+            stream = self.allowance.metered(decompressed(entry.stream, compression))
+            entry = replace(entry, stream=stream, file=None)
+            entry = replace(entry, kind=Kind("tar" if looks_like_tar(entry) else entry.kind.format))
+        if entry.stream.peek(1).startswith(b"version https://git-lfs"):
+            raise BrokenFile(entry.name, "this is a Git LFS pointer, and not the data", "Run git lfs pull")
+        if entry.kind.format in MEMBERS:
+            yield from self._members(entry, depth + 1)
+        elif entry.kind.format:
+            yield from READERS[entry.kind.format](entry, self.request)
+        else:
+            self.request.report.passed_over(UNKNOWN_KINDS, entry.name)
+
+    def _members(self, archive: Entry, depth: int) -> Iterator[Rows]:
+        if depth > DEEPEST_ARCHIVE:
+            raise BrokenFile(archive.name, f"archives are nested more than {DEEPEST_ARCHIVE} deep", "Unpack it")
+        for member, open_stream in MEMBERS[str(archive.kind.format)](archive, self.allowance):
+            name, kind = f"{archive.name}/{member}", kind_of(member, self.file.forced_format)
+            if is_hidden(member):
+                continue
+            if open_stream and kind.is_readable:
+                yield from self._guarded(name, open_stream, partial(Entry, name, kind), depth)
+            else:
+                self.request.report.passed_over(UNKNOWN_KINDS if open_stream else "links in archives", name)

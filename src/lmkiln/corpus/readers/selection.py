@@ -1,0 +1,105 @@
+"""From the cells of any table to rows: the text, scores as numbers and the other columns as strings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.corpus.readers.columns import Sample, find_column, find_text_column
+from lmkiln.corpus.readers.entries import Entry
+from lmkiln.corpus.readers.request import Fault, Request, excerpt, too_large
+from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Place, Rows
+from lmkiln.corpus.readers.scores import ScoreColumn
+from lmkiln.corpus.readers.strings import is_valid
+from lmkiln.errors import KilnError
+
+SURROGATES = Fault("records with invalid Unicode", "the text holds half of a surrogate pair, which is no character")
+
+
+class Selection:
+    """The columns chosen in one file."""
+
+    def __init__(self, entry: Entry, layout: str, names: Sequence[str], sample: Sample, request: Request) -> None:
+        self.file, self.request = entry.name, request
+        self.text = find_text_column(names, sample, entry.name, request)
+        way_out = "Correct the name in the recipe's prompt or holdout."
+        self.others = {asked: find_column(asked, names, entry.name, way_out) for asked in request.columns}
+        self.names = list(dict.fromkeys([self.text, *self.others.values()]))
+
+        self.scores = {asked: ScoreColumn(asked, request.reading.decimal) for asked in request.numeric}
+        if not entry.span.start:
+            request.report.chose(f'{layout}, with the text in the column "{self.text}"', entry.name)
+
+    def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
+        """From Python values of any type."""
+        faults: dict[int, Fault] = {}
+        return self._rows({name: _strings(name, cells[name], faults) for name in self.names}, place, faults)
+
+    def rows_of_arrays(self, cells: Mapping[str, pa.Array], place: Place) -> Rows:
+        return self._rows(cells, place, {})
+
+    def _rows(self, cells: Mapping[str, pa.Array], place: Place, faults: dict[int, Fault]) -> Rows:
+        text = self._as_strings(self.text, cells[self.text], place, faults)
+        columns = {}
+        for asked, name in self.others.items():
+            column = cells[name]
+            if not (asked in self.scores and (pa.types.is_floating(column.type) or pa.types.is_integer(column.type))):
+                column = self._as_strings(name, column, place, faults)
+            columns[asked] = self._as_scores(asked, column, place, faults) if asked in self.scores else column
+        if not faults:
+            return Rows(text, place, columns)
+        for index in sorted(faults):
+            self.request.broken(place(index), faults[index])
+        kept = np.delete(np.arange(len(text)), list(faults))
+        columns = {name: column.take(kept) for name, column in columns.items()}
+        return Rows(text.take(kept), lambda index: place(int(kept[index])), columns)
+
+    def _as_scores(self, name: str, cells: pa.Array, place: Place, faults: dict[int, Fault]) -> pa.Array:
+        values, unread = self.scores[name].read(cells, place)
+        for index in unread.tolist():
+            cause = f"{excerpt(cells[index].as_py())} in the column {name} is not a finite number"
+            faults.setdefault(index, Fault("rows whose score is not a number", cause))
+        return values
+
+    def _as_strings(self, name: str, cells: pa.Array, place: Place, faults: dict[int, Fault]) -> pa.Array:
+        try:
+            if pa.types.is_dictionary(cells.type):
+                cells = cells.dictionary_decode()
+            if "binary" in str(cells.type):
+                cells = cells.cast(pa.large_binary()).view(pa.large_string())
+            strings = cells if pa.types.is_large_string(cells.type) else cells.cast(pa.large_string())
+        except pa.ArrowNotImplementedError:
+            raise KilnError(
+                f"{self.file}: the column {name} holds {cells.type}, not single values. Name another."
+            ) from None
+        if strings.get_total_buffer_size() > MAX_RECORD_BYTES:
+            lengths = np.diff(np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1, strings.offset * 8))
+            if lengths.max(initial=0) > MAX_RECORD_BYTES:
+                raise too_large(place(int(lengths.argmax())))
+        if is_valid(strings):
+            return strings
+        invalid = {index for index in range(len(strings)) if not is_valid(strings.slice(index, 1))}
+        faults.update(dict.fromkeys(invalid, Fault("rows that do not decode", f"the column {name} is not UTF-8")))
+        return strings.take(
+            pa.array([None if index in invalid else index for index in range(len(strings))], pa.int64())
+        )
+
+
+def _strings(name: str, values: Sequence[Any], faults: dict[int, Fault]) -> pa.Array:
+    try:
+        return pa.array(values, pa.large_string())
+    except (pa.ArrowException, UnicodeError):
+        spelled = [_spell(name, value) for value in values]
+    faults.update({index: cell for index, cell in enumerate(spelled) if isinstance(cell, Fault)})
+    return pa.array([None if isinstance(cell, Fault) else cell for cell in spelled], pa.large_string())
+
+
+def _spell(name: str, value: Any) -> str | Fault | None:
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        return None
+    if isinstance(value, int | float):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return Fault("records with a nested value", f"{name} holds {excerpt(value)}, and not a single value")
+    return value if value.encode(errors="replace").decode() == value else SURROGATES

@@ -1,0 +1,68 @@
+"""Files written by `torch.save`. Only data is built from them: one that names any other code is refused."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from lmkiln.corpus.readers.entries import Entry
+from lmkiln.corpus.readers.mappings import read_mapping
+from lmkiln.corpus.readers.records import read_records
+from lmkiln.corpus.readers.request import BrokenFile, Request
+from lmkiln.corpus.readers.rows import Rows
+from lmkiln.errors import KilnError
+
+
+def read_torch_file(entry: Entry, request: Request) -> Iterator[Rows]:
+    with entry.seekable() as file:
+        content = _load(file, entry.name)
+    if isinstance(content, dict):
+        return read_mapping(entry, "PyTorch", {key: _plain(value) for key, value in content.items()}, request)
+    if isinstance(records := _plain(content), list):
+        return read_records(entry, "a PyTorch list", records, request)
+    raise BrokenFile(entry.name, f"it holds a {type(content).__name__}, and not a dict of columns or a list of records")
+
+
+def _load(file: IO[bytes], name: str) -> Any:
+    import torch
+
+    try:
+        with torch.serialization.safe_globals(_numpy_constructors()), warnings.catch_warnings(action="ignore"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    # A damaged pickle can fail with any exception at all.
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            raise KilnError(
+                f"{name} is refused: it holds code ({code[1]}) and not only data. Nothing in it was run.\n"
+                "Save it again with only dicts, lists, strings, numbers, tensors and NumPy arrays, or as Parquet."
+            ) from None
+        raise BrokenFile(name, "it is damaged, or is not plain data written by torch.save", "Get it again") from None
+
+
+def _numpy_constructors() -> list[Any]:
+    from numpy._core.multiarray import _reconstruct, scalar  # type: ignore[attr-defined]
+
+    functions = [
+        (function, f"{module}.multiarray.{function.__name__}")
+        for function in (_reconstruct, scalar)
+        for module in ("numpy.core", "numpy._core")
+    ]
+    return [np.ndarray, np.dtype, *(getattr(np.dtypes, name) for name in np.dtypes.__all__), *functions]
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as lists of Python values. A row of one number is that number."""
+    if hasattr(value, "tolist"):
+        return value.reshape(-1).tolist() if value.shape[1:] == (1,) else value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain_cell(cell) for cell in value]
+    return value
+
+
+def _plain_cell(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in cell.items()}
+    return cell.item() if getattr(cell, "shape", None) in ((), (1,)) else cell

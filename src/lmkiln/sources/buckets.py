@@ -1,0 +1,108 @@
+"""s3://, and any other fsspec file system that is installed."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from glob import has_magic
+from typing import Any, BinaryIO
+
+from lmkiln.errors import KilnError
+from lmkiln.recipe.reading import Origin
+from lmkiln.sources.downloads import FILE_NAME, Interrupted, RemoteFile, download_file, retrying
+from lmkiln.sources.selecting import fixed_folder, matching, require_readable, select_readable
+from lmkiln.sources.source import Found, SourceUnavailable
+from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.sources.urls import root_cause, without_secrets
+from lmkiln.store.checksums import value_checksum
+
+CHUNK_BYTES = 16 << 20
+# Attempts are counted in one place, `retrying`, so that a dead endpoint fails in seconds.
+S3_OPTIONS = {"config_kwargs": {"connect_timeout": 2, "read_timeout": 30, "retries": {"total_max_attempts": 1}}}
+VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "modify", "created")
+Listing = dict[str, dict[str, Any]]
+
+
+def find_in_bucket(url: str, origin: Origin) -> Found:
+    label = without_secrets(url)
+    system, path = _open_file_system(url)
+    listing = retrying(label, partial(_list, system, path, label))
+    if list(listing) == [path]:
+        root, names, others = path.rpartition("/")[0], [path.rpartition("/")[2]], []
+        require_readable(names[0], origin)
+    else:
+        root = fixed_folder(path) if has_magic(path) else path
+        names, others = select_readable((key.removeprefix(f"{root}/") for key in listing), origin)
+    scheme, details = label.partition("://")[0], [listing[f"{root}/{name}"] for name in names]
+    remotes = [_remote(system, f"{scheme}://{detail['name']}", detail) for detail in details]
+    download = partial(download_file, origin.sha256 if len(remotes) == 1 else None)
+    artifacts = transfer_all(remotes, download, sum(detail["size"] for detail in details))
+    files = {name: artifact.path / FILE_NAME for name, artifact in zip(names, artifacts, strict=True)}
+    return Found(files, artifacts=artifacts, passed_over=others)
+
+
+def _open_file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    is_s3 = url.startswith(("s3://", "s3a://"))
+    try:
+        options = S3_OPTIONS if is_s3 else {}
+        system, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
+    except (ImportError, ValueError, OSError) as error:
+        raise KilnError(
+            f"Cannot open {without_secrets(url)}: {without_secrets(str(error))}.\n"
+            "A source is a path, or begins with https://, s3://, hf:// or the protocol of an installed fsspec plugin."
+        ) from None
+    if is_s3:
+        system.retries = 1
+    return system, path.rstrip("/")
+
+
+def _list(system: Any, path: str, label: str) -> Listing:
+    with _explaining_failures(label):
+        found = system.find(fixed_folder(path) if has_magic(path) else path, detail=True)
+    files = {key: found[key] for key in matching(found, path) if found[key]["type"] == "file" and key[-1] != "/"}
+    if not files:
+        raise SourceUnavailable(f"There is no file at {label}. Correct data.source.")
+    return files
+
+
+def _remote(system: Any, label: str, detail: dict[str, Any]) -> RemoteFile:
+    tag = next((str(detail[name]) for name in VERSION_FIELDS if detail.get(name)), None)
+    version = tag and value_checksum([tag, detail["size"]])
+
+    def append_to(file: BinaryIO, advance: Advance) -> None:
+        with _explaining_failures(label), system.open(detail["name"], "rb", cache_type="none") as remote:
+            if detail.get("ETag") and remote.details.get("ETag") != detail["ETag"]:
+                raise SourceUnavailable(f"{label} changed during the download. Run again.")
+            if not version:
+                file.truncate(file.seek(0))
+            remote.seek(file.tell())
+            while chunk := remote.read(CHUNK_BYTES):
+                advance(file.write(chunk))
+
+    return RemoteFile(label, version, append_to)
+
+
+@contextmanager
+def _explaining_failures(label: str) -> Iterator[None]:
+    from aiohttp import ClientError
+    from botocore import exceptions
+
+    try:
+        yield
+    except FileNotFoundError:
+        raise SourceUnavailable(f"There is no file at {label}. Correct data.source.") from None
+    except (PermissionError, exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+        raise SourceUnavailable(
+            f"Access to {label} was refused: {without_secrets(str(error))}.\n"
+            "Set the AWS variables or AWS_PROFILE. For a public bucket, set FSSPEC_S3_ANON=true."
+        ) from None
+    except (exceptions.ConnectTimeoutError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+        raise SourceUnavailable(
+            f"Cannot reach {label}: {without_secrets(str(error))}.\nCheck the URL and the AWS variables."
+        ) from None
+    except (OSError, ClientError, exceptions.BotoCoreError) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise
+        raise Interrupted(root_cause(error)) from error

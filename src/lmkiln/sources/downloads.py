@@ -1,0 +1,92 @@
+"""A remote file as an artifact. An interrupted download goes on where it stopped, also in a later run."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from lmkiln.errors import KilnError
+from lmkiln.sources.source import SourceUnavailable
+from lmkiln.sources.transfers import Advance
+from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.checksums import read_checksum, value_checksum
+from lmkiln.store.folder import open_store
+from lmkiln.store.keys import Unhashed
+from lmkiln.store.stage import WouldBuild, is_looking_only, stage
+
+T = TypeVar("T")
+FILE_NAME = "data"
+PAUSES = (0.25, 0.5, 1, 2)
+
+
+class Interrupted(Exception):
+    """A failure that another attempt may not meet: a cut connection, throttling, a server error."""
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    label: str
+    """Safe to show and to store."""
+    version: str | None
+    """Changes whenever the bytes do. None if the server gives no way to tell."""
+    append_to: Callable[[BinaryIO, Advance], None]
+    """Completes a partial copy, or empties it first if it cannot."""
+
+
+def download_file(sha256: str | None, remote: RemoteFile, advance: Advance) -> Artifact:
+    if sha256 or remote.version:
+        identity = {"sha256": sha256.lower()} if sha256 else {"url": remote.label, "version": remote.version}
+        return _stored(identity, Unhashed(lambda target: _fetch(remote, sha256, advance, target)))
+    if is_looking_only():
+        raise WouldBuild(f"{remote.label} has no ETag, so only a download can tell whether it changed")
+    with open_store().scratch() as scratch:
+        _fetch(remote, None, advance, copy := scratch / FILE_NAME)
+        return _stored({"sha256": read_checksum(copy)}, Unhashed(copy.rename))
+
+
+def find_download(sha256: str) -> Artifact | None:
+    return open_store().find(_stored.name, _stored.key({"sha256": sha256.lower()}))
+
+
+def check_sha256(label: str, actual: str, expected: str) -> None:
+    if actual != expected.lower():
+        raise KilnError(
+            f"{label} has the SHA-256 {actual}, but data.sha256 is {expected}.\n"
+            "The file is damaged or has changed. If you trust it, correct data.sha256 or set it to null."
+        )
+
+
+def retrying(label: str, attempt: Callable[[], T], headway: Callable[[], int] = lambda: 0) -> T:
+    """Gives up only after several attempts in a row have got no further."""
+    pauses, furthest = iter(PAUSES), headway()
+    while True:
+        try:
+            return attempt()
+        except Interrupted as error:
+            if headway() > furthest:
+                pauses, furthest = iter(PAUSES), headway()
+            if (pause := next(pauses, None)) is None:
+                raise SourceUnavailable(
+                    f"Cannot download {label}: {error}.\nRun again to go on from there, or name a local copy."
+                ) from None
+            time.sleep(pause)
+
+
+@stage("download", version=1)
+def _stored(file: dict[str, str], fetch: Unhashed[Callable[[Path], object]], *, out: Path) -> Counts:
+    fetch.value(out / FILE_NAME)
+    return {}
+
+
+def _fetch(remote: RemoteFile, sha256: str | None, advance: Advance, target: Path) -> None:
+    store, key = open_store(), value_checksum([remote.label, remote.version, sha256])[:32]
+    with store.unfinished(key) as folder:
+        partial = folder / FILE_NAME
+        with partial.open("ab") as file:
+            advance(file.tell())
+            retrying(remote.label, lambda: remote.append_to(file, advance), file.tell)
+        # Moved before it is checked, so that wrong bytes are never resumed.
+        partial.rename(target)
+    if sha256:
+        check_sha256(remote.label, read_checksum(target), sha256)

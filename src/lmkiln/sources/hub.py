@@ -1,0 +1,129 @@
+"""One commit of a Hub repo, through the Hub's own client and cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.sources.source import SourceUnavailable
+from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.sources.urls import root_cause, without_secrets
+from lmkiln.store.stage import WouldBuild, is_looking_only
+
+ANSWER_WITHIN_SECONDS = 6
+LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+class HubUnreachable(SourceUnavailable):
+    """The Hub gave no answer about the repo, as opposed to a refusal."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    repo_type: str
+    revision: str
+    commit: str
+    sizes: dict[str, int]
+
+    @property
+    def folder(self) -> Path:
+        return _cache_folder(self.repo, self.repo_type) / "snapshots" / self.commit
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            if is_looking_only():
+                raise WouldBuild(f"{missing[0]} of {self.repo} at {self.commit[:12]} is not downloaded")
+            transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing))
+            self._remember_revision()
+        return self.folder
+
+    def _download(self, name: str, advance: Advance) -> None:
+        from huggingface_hub import hf_hub_download
+
+        with explaining_failures(self.repo, self.revision):
+            hf_hub_download(self.repo, name, repo_type=self.repo_type, revision=self.commit, tqdm_class=_bar(advance))
+
+    def _remember_revision(self) -> None:
+        # Asked for a commit, the client does not note which branch led to it, and could not find it again offline.
+        if self.revision != self.commit:
+            ref = _cache_folder(self.repo, self.repo_type) / "refs" / self.revision
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(self.commit)
+
+
+def current_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot:
+    from huggingface_hub import HfApi
+
+    with explaining_failures(repo, revision or "main"):
+        info = HfApi().repo_info(
+            repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=ANSWER_WITHIN_SECONDS
+        )
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    return Snapshot(repo, repo_type, revision or "main", str(info.sha), sizes)
+
+
+def cached_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot | None:
+    """As much of the repo as the Hub cache holds."""
+    cache, revision = _cache_folder(repo, repo_type), revision or "main"
+    ref = cache / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    folder = cache / "snapshots" / commit
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    return Snapshot(repo, repo_type, revision, commit, sizes) if sizes else None
+
+
+@contextmanager
+def explaining_failures(repo: str, revision: str) -> Iterator[None]:
+    import httpx2
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except errors.HFValidationError:
+        raise SourceUnavailable(f"{repo} is neither on this machine nor a Hub repo, as in owner/name.") from None
+    except errors.HfHubHTTPError as error:
+        raise _refusal(error, repo, revision) from None
+    except (httpx2.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.XetDownloadError) as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise _refusal(error.__cause__, repo, revision) from None
+        raise HubUnreachable(
+            f"Cannot reach the Hub at {without_secrets(constants.ENDPOINT)} for {repo}: {root_cause(error)}.\n"
+            "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a local copy."
+        ) from None
+
+
+def _refusal(error: Any, repo: str, revision: str) -> SourceUnavailable:
+    from huggingface_hub import errors
+
+    status = error.response.status_code
+    if isinstance(error, errors.GatedRepoError):
+        return SourceUnavailable(f"{repo} is gated. Ask for access on its page on the Hub, then {LOG_IN}.")
+    if isinstance(error, errors.RevisionNotFoundError) or (status == 404 and revision != "main"):
+        return SourceUnavailable(f"The Hub has no revision {revision} of {repo}. Name a branch, tag or commit of it.")
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        return SourceUnavailable(f"The Hub has no repo {repo}. Check the name; if the repo is private, {LOG_IN}.")
+    if status == 429 or status >= 500:
+        return HubUnreachable(f"The Hub answered {status} for {repo}. Try again later, or name a local copy.")
+    return SourceUnavailable(f"The Hub refused {repo} with status {status}. If it needs a login, {LOG_IN}.")
+
+
+def _cache_folder(repo: str, repo_type: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=repo, repo_type=repo_type)
+
+
+def _bar(advance: Advance) -> Any:
+    from tqdm import tqdm
+
+    class Forwarding(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            advance(n or 0)
+
+    return Forwarding

@@ -1,0 +1,53 @@
+"""What a file's name says about how to read it."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+FORMATS = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".markdown": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".pt": "pt",
+    ".pth": "pt",
+    ".zip": "zip",
+    ".tar": "tar",
+}
+ARCHIVES = ("zip", "tar")
+# Under fsspec's names for them.
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+TAR_SHORTHANDS = {".tgz": "gzip", ".tzst": "zstd", ".txz": "xz", ".tbz2": "bz2"}
+UNKNOWN_KIND_HINT = f"lmkiln reads {' '.join(FORMATS)}. To read another kind as one of these, set data.format."
+
+
+@dataclass(frozen=True)
+class Kind:
+    format: str | None
+    compression: str | None = None
+
+    @property
+    def is_readable(self) -> bool:
+        """A compressed file that says no more about itself may be a tar, as OpenWebText's are."""
+        return bool(self.format or self.compression)
+
+
+def kind_of(name: str, forced_format: str | None = None) -> Kind:
+    path = PurePosixPath(name.lower())
+    if path.suffix in TAR_SHORTHANDS:
+        return Kind("tar", TAR_SHORTHANDS[path.suffix])
+    compression = COMPRESSIONS.get(path.suffix)
+    named = FORMATS.get(PurePosixPath(path.stem).suffix if compression else path.suffix)
+    return Kind(named if named in ARCHIVES else forced_format or named, compression)
+
+
+def is_hidden(name: str) -> bool:
+    return any(part == "__MACOSX" or (part.startswith(".") and part not in (".", "..")) for part in name.split("/"))

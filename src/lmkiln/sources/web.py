@@ -1,0 +1,122 @@
+"""http:// and https://."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO
+from urllib.parse import unquote, urlsplit
+
+from lmkiln.recipe.reading import Origin
+from lmkiln.sources.downloads import FILE_NAME, Interrupted, RemoteFile, download_file, find_download, retrying
+from lmkiln.sources.kinds import kind_of
+from lmkiln.sources.selecting import require_readable
+from lmkiln.sources.source import Found, SourceUnavailable
+from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.sources.urls import root_cause, without_secrets
+from lmkiln.store.checksums import value_checksum
+
+ANSWER_WITHIN_SECONDS = 6
+STALL_SECONDS = 30
+CHUNK_BYTES = 1 << 18
+# These parts of a signed URL change with every signing, while the file stays the same.
+SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|se|st)=[^&]*")
+
+
+def find_on_web(url: str, origin: Origin) -> Found:
+    label = without_secrets(url)
+    name = unquote(label.rstrip("/").rpartition("/")[2])
+    require_readable(name, origin)
+    if not (origin.sha256 and (artifact := find_download(origin.sha256))):
+        headers = retrying(label, partial(_describe, url))
+        _refuse_web_page(label, headers)
+        remote = RemoteFile(label, _version(url, headers), partial(_append, url, headers, bool(origin.sha256)))
+        size = int(headers.get("Content-Length", 0))
+        (artifact,) = transfer_all([remote], partial(download_file, origin.sha256), size)
+        # Bytes are kept as they were sent, since a range counts those.
+        if headers.get("Content-Encoding") == "gzip" and not kind_of(name).compression:
+            name += ".gz"
+    return Found({name: artifact.path / FILE_NAME}, artifacts=[artifact])
+
+
+def _describe(url: str) -> Mapping[str, str]:
+    """The file's headers. A URL signed for GET refuses HEAD, and is then opened and closed again."""
+    import requests
+
+    try:
+        with _request("HEAD", url, {}, ANSWER_WITHIN_SECONDS) as response:
+            if response.ok:
+                return response.headers
+        with _request("GET", url, {}, ANSWER_WITHIN_SECONDS) as response:
+            _check_status(response, url)
+            return response.headers
+    except Interrupted as error:
+        if isinstance(error.__cause__, requests.Timeout | requests.exceptions.SSLError | ValueError):
+            raise SourceUnavailable(
+                f"Cannot reach {without_secrets(url)}: {error}.\nCheck the URL and the network, or name a local copy."
+            ) from None
+        raise
+
+
+def _append(url: str, described: Mapping[str, str], has_checksum: bool, file: BinaryIO, advance: Advance) -> None:
+    validator, headers = _validator(described), {}
+    # Without a validator or a checksum, the rest might be the rest of another file.
+    if file.tell() and (validator or has_checksum):
+        headers = {"Range": f"bytes={file.tell()}-"} | ({"If-Range": validator} if validator else {})
+    with _request("GET", url, headers, STALL_SECONDS) as response:
+        resumes = response.headers.get("Content-Range", "").startswith(f"bytes {file.tell()}-")
+        if response.status_code in (200, 206, 416) and not resumes:
+            advance(-file.tell())
+            file.seek(0)
+            file.truncate()
+            if response.status_code != 200:
+                raise Interrupted("the server sent another range than was asked for")
+        _check_status(response, url)
+        if validator and _validator(response.headers) not in (None, validator):
+            raise SourceUnavailable(f"{without_secrets(url)} changed during the download. Run again.")
+        while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
+            advance(file.write(chunk))
+    if file.tell() < int(described.get("Content-Length", 0)):
+        raise Interrupted("the server sent only a part")
+
+
+@contextmanager
+def _request(method: str, url: str, headers: dict[str, str], timeout: float) -> Iterator[Any]:
+    import requests
+    import urllib3
+
+    try:
+        headers = {"Accept-Encoding": "identity", **headers}
+        with requests.request(method, url, headers=headers, stream=True, timeout=timeout) as response:
+            yield response
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise Interrupted(root_cause(error)) from error
+
+
+def _check_status(response: Any, url: str) -> None:
+    answer = f"the server answered {response.status_code} {response.reason}"
+    if response.status_code in (408, 429) or response.status_code >= 500:
+        raise Interrupted(answer)
+    if not response.ok:
+        raise SourceUnavailable(
+            f"Cannot download {without_secrets(url)}: {answer}.\nCheck the URL, or name a local copy."
+        )
+
+
+def _refuse_web_page(label: str, headers: Mapping[str, str]) -> None:
+    if headers.get("Content-Type", "").startswith("text/html") and not label.endswith((".html", ".htm")):
+        raise SourceUnavailable(
+            f"{label} leads to a web page, such as a preview or a login, and not to the file.\n"
+            "Use the file's raw or download link, or name a local copy."
+        )
+
+
+def _validator(headers: Mapping[str, str]) -> str | None:
+    etag = headers.get("ETag")
+    return etag if etag and not etag.startswith("W/") else headers.get("Last-Modified")
+
+
+def _version(url: str, headers: Mapping[str, str]) -> str | None:
+    if not (tag := headers.get("ETag") or headers.get("Last-Modified")):
+        return None
+    return value_checksum([SIGNATURE.sub("", f"?{urlsplit(url).query}"), tag, headers.get("Content-Length")])

@@ -1,0 +1,73 @@
+"""What is in use: whatever was looked up since the oldest living process first used the store.
+
+A process holds one locked file however many artifacts it uses, and the lock ends with the process, however that ends.
+Its lease also covers what its children looked up before they exited.
+"""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+LOCKS = "locks"
+
+
+def take_lease(root: Path) -> None:
+    if not _lease(root).exists():
+        # The store was deleted under a process that lives on, such as a notebook's.
+        _lease.cache_clear()
+        _lease(root)
+
+
+def mark_used(root: Path, folder: Path) -> None:
+    take_lease(root)
+    with _gate(root, fcntl.LOCK_SH), suppress(FileNotFoundError):
+        os.utime(folder)
+
+
+def last_used(folder: Path) -> float:
+    return folder.stat().st_mtime
+
+
+def in_use_since(root: Path) -> float:
+    """When the oldest lease that is still held began, or infinity. Those of dead processes are cleared away."""
+    began = [float("inf")]
+    for path in (root / LOCKS / "leases").glob("*"):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+            except BlockingIOError:
+                began.append(os.fstat(file.fileno()).st_mtime)
+    return min(began)
+
+
+@contextmanager
+def holding_users_back(root: Path) -> Iterator[None]:
+    """While this lasts, no lease begins and nothing is marked as used."""
+    with _gate(root, fcntl.LOCK_EX):
+        yield
+
+
+@cache
+def _lease(root: Path) -> Path:
+    path = root / LOCKS / "leases" / uuid.uuid4().hex
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _gate(root, fcntl.LOCK_SH):
+        # Never closed: the operating system does that.
+        fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
+    return path
+
+
+@contextmanager
+def _gate(root: Path, mode: int) -> Iterator[None]:
+    with (root / LOCKS / "gate").open("a+b") as file:
+        fcntl.flock(file, mode)
+        try:
+            yield
+        finally:
+            # Closing is not enough if a child was forked meanwhile.
+            fcntl.flock(file, fcntl.LOCK_UN)
