@@ -5,7 +5,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +15,8 @@ from lmkiln.progress import progress
 
 # The coarsest file systems count time in steps of two seconds, so a younger file could change and keep its times.
 SETTLED_AFTER_SECONDS = 2
+# For less than this, a thread or a look-up costs more than reading the file.
+SMALL_BYTES = 128 << 10
 
 
 def value_checksum(value: object) -> str:
@@ -22,27 +24,42 @@ def value_checksum(value: object) -> str:
 
 
 def read_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(1 << 18):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
-def file_checksums(paths: Sequence[Path]) -> list[str]:
+def file_checksums(paths: Sequence[Path], reread: bool = False) -> list[str]:
     settled_before = time.time() - SETTLED_AFTER_SECONDS
     stats = [path.stat() for path in paths]
+    if len(paths) < 10 and sum(stat.st_size for stat in stats) < SMALL_BYTES:
+        return list(map(read_checksum, paths))
     with closing(_open_memo()) as memo:
-        checksums = [_recall(memo, stat) for stat in stats]
+        checksums = ["" if reread else _recall(memo, stat) for stat in stats]
         unknown = [index for index, checksum in enumerate(checksums) if not checksum]
-        with (
-            progress("Checksumming", sum(stats[i].st_size for i in unknown), "bytes") as work,
-            ThreadPoolExecutor() as pool,
-        ):
-            for index, checksum in zip(unknown, pool.map(read_checksum, (paths[i] for i in unknown)), strict=True):
-                checksums[index] = checksum
-                work.advance(stats[index].st_size)
+        read = _read_checksums([paths[index] for index in unknown], [stats[index].st_size for index in unknown])
+        for index, checksum in zip(unknown, read, strict=True):
+            checksums[index] = checksum
         settled = [(*_identity(stats[i]), checksums[i]) for i in unknown if stats[i].st_ctime < settled_before]
         with memo:
             memo.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", settled)
     return checksums
+
+
+def _read_checksums(paths: list[Path], sizes: list[int]) -> Iterator[str]:
+    with progress("Checksumming", sum(sizes), "bytes") as work:
+        pool = ThreadPoolExecutor()
+        try:
+            large = pool.map(
+                read_checksum, [path for path, size in zip(paths, sizes, strict=True) if size >= SMALL_BYTES]
+            )
+            for path, size in zip(paths, sizes, strict=True):
+                yield next(large) if size >= SMALL_BYTES else read_checksum(path)
+                work.advance(size)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _open_memo() -> sqlite3.Connection:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
@@ -36,9 +35,11 @@ class Store:
             manifest: Manifest = json.loads((self.root / stage / key / "manifest.json").read_bytes())
         except (FileNotFoundError, ValueError):
             return None
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            return None
         if manifest["format"] > MANIFEST_FORMAT:
             raise KilnError(f"{self.root / stage / key} was written by a newer lmkiln. Upgrade to read it.")
-        return manifest
+        return manifest if manifest.keys() >= Manifest.__required_keys__ else None
 
     def find(self, stage: str, key: str) -> Artifact | None:
         """The artifact, if it is there with every file and part as it was written."""
@@ -70,9 +71,9 @@ class Store:
         shutil.rmtree(self.root / stage / key, ignore_errors=True)
 
     @contextmanager
-    def lock(self, stage: str, key: str, wait: bool = True) -> Iterator[None]:
+    def lock(self, stage: str, key: str) -> Iterator[None]:
         """The operating system's lock, so a killed process leaves none."""
-        with FileLock(self.root / LOCKS / stage / key, blocking=wait):
+        with FileLock(self.root / LOCKS / stage / key):
             yield
 
     @contextmanager
@@ -88,9 +89,11 @@ class Store:
     def scratch(self) -> Iterator[Path]:
         """Temporary space on the store's disk. What a killed process leaves there is pruned."""
         take_lease(self.root)
-        (self.root / SCRATCH).mkdir(exist_ok=True)
-        with TemporaryDirectory(dir=self.root / SCRATCH) as folder:
-            yield Path(folder)
+        (folder := self.root / SCRATCH / uuid.uuid4().hex).mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _build(self, stage: str, key: str, inputs: dict[str, Any], build: Builder) -> Artifact:
         folder = self.root / stage / key / uuid.uuid4().hex[:12]
