@@ -1,0 +1,58 @@
+"""Arrow's strings as bytes and offsets, and back, without a copy. Token ids travel as such strings of bytes too."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def offsets_of(strings: pa.Array) -> np.ndarray:
+    """Where each large string starts in `bytes_of(strings)`, and where the last one ends."""
+    offsets = _raw_offsets(strings)
+    return offsets - offsets[0]
+
+
+def lengths_of(strings: pa.Array) -> np.ndarray:
+    return np.diff(_raw_offsets(strings))
+
+
+def bytes_of(strings: pa.Array) -> np.ndarray:
+    offsets = _raw_offsets(strings)
+    return np.frombuffer(strings.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def strings_from(data: np.ndarray, offsets: np.ndarray, kind: pa.DataType | None = None) -> pa.Array:
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind or pa.large_string(), len(offsets) - 1, buffers)
+
+
+def join_runs(strings: pa.Array, starts: np.ndarray) -> pa.Array:
+    """One string for each run of neighbours. `starts` holds the index of each run's first."""
+    return strings_from(bytes_of(strings), offsets_of(strings)[np.append(starts, len(strings))], strings.type)
+
+
+def join_rows(*parts: pa.Array | str) -> pa.Array:
+    """Each row's parts, one after the other. A str is the same in every row."""
+    kind = next(part.type for part in parts if not isinstance(part, str))
+    return pc.binary_join_element_wise(*(pa.scalar(p, kind) if isinstance(p, str) else p for p in (*parts, "")))
+
+
+def keep_rows(rows: pa.Array | pa.RecordBatch, keep: np.ndarray) -> pa.Array | pa.RecordBatch:
+    return rows if keep.all() else rows.filter(keep)
+
+
+def as_numpy(values: pa.Array) -> np.ndarray:
+    return values.to_numpy(zero_copy_only=False)
+
+
+def slices_of(sizes: np.ndarray, limit: int) -> Iterator[slice]:
+    """Runs of neighbours whose sizes add up to about the limit."""
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // limit, prepend=-1)).tolist()
+    return map(slice, starts, [*starts[1:], len(sizes)])
+
+
+def _raw_offsets(strings: pa.Array) -> np.ndarray:
+    if not len(strings):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(strings.buffers()[1], np.int64)[strings.offset : strings.offset + len(strings) + 1]

@@ -1,0 +1,130 @@
+"""Runs the cleaners and filters over rows as they are read, and accounts for each document that they drop."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lmkiln.corpus.arrays import as_numpy, join_rows, keep_rows, lengths_of
+from lmkiln.corpus.cleaners import CLEANERS
+from lmkiln.corpus.own_cleaner import OwnCleaner, TextFunction, describe_failure, find_own_cleaner
+from lmkiln.corpus.readers.reading import Rows
+from lmkiln.corpus.tally import add_counts, drop_counts, excerpt
+from lmkiln.errors import KilnError
+from lmkiln.recipe.preparation import Preparation
+from lmkiln.store.artifact import Counts
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    cleaners: tuple[str | OwnCleaner, ...] = ()
+    min_chars: int = 0
+    max_chars: int | None = None
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether it holds the interpreter's lock, so that only more processes make it faster."""
+        return any(cleaner == "ftfy" or isinstance(cleaner, OwnCleaner) for cleaner in self.cleaners)
+
+
+def resolve_cleaning(settings: Preparation) -> Cleaning:
+    cleaners = tuple(name if name in CLEANERS else find_own_cleaner(name) for name in settings.clean)
+    return Cleaning(cleaners, settings.min_chars, settings.max_chars)
+
+
+@dataclass
+class Cleaned:
+    """What is left of some rows. Where a text does not both open and close its document, it is a piece of one."""
+
+    rows: Rows
+    text: pa.Array
+    indices: np.ndarray
+    counts: Counts
+
+    @property
+    def opens(self) -> np.ndarray:
+        return ~((self.indices == 0) & self.rows.continued)
+
+    @property
+    def closes(self) -> np.ndarray:
+        return ~((self.indices == len(self.rows.text) - 1) & self.rows.continues)
+
+    @property
+    def is_piece(self) -> np.ndarray:
+        return ~(self.opens & self.closes)
+
+    def place(self, index: int) -> str:
+        return self.rows.place(int(self.indices[index]))
+
+    def drop(self, unwanted: np.ndarray, reason: str) -> None:
+        def describe(index: int) -> str:
+            return f"{self.place(index)}: {excerpt(self.rows.text[self.indices[index]].as_py())}"
+
+        add_counts(self.counts, drop_counts(reason, np.flatnonzero(unwanted & self.opens), describe))
+        self.text, self.indices = keep_rows(self.text, ~unwanted), self.indices[~unwanted]
+
+
+class RowCleaner:
+    def __init__(self, cleaning: Cleaning) -> None:
+        self._cleaning = cleaning
+        self._own = {cleaner: cleaner.load() for cleaner in cleaning.cleaners if isinstance(cleaner, OwnCleaner)}
+
+    def clean(self, rows: Rows, counts: Counts) -> Cleaned:
+        text = rows.text.fill_null("") if rows.text.null_count else rows.text
+        left = Cleaned(rows, text, np.arange(len(text)), counts)
+        add_counts(counts, {"documents_in": left.opens.sum()})
+        _drop_blank(left, "empty")
+        _keep_pieces_apart(left)
+        for cleaner in self._cleaning.cleaners:
+            if isinstance(cleaner, OwnCleaner):
+                _apply_own(left, self._own[cleaner], cleaner.function)
+            else:
+                left.text = CLEANERS[cleaner](left.text)
+            _keep_pieces_apart(left)
+        _drop_blank(left, "empty after cleaning")
+        _drop_by_length(left, self._cleaning)
+        return left
+
+
+def _drop_blank(left: Cleaned, reason: str) -> None:
+    is_blank = (lengths_of(left.text) == 0) | as_numpy(pc.utf8_is_space(left.text))
+    left.drop(is_blank & ~left.is_piece, reason)
+
+
+def _drop_by_length(left: Cleaned, cleaning: Cleaning) -> None:
+    if cleaning.min_chars:
+        too_short = as_numpy(pc.utf8_length(left.text)) < cleaning.min_chars
+        left.drop(too_short & ~left.is_piece, "under data.min_chars")
+    if cleaning.max_chars:
+        too_long = as_numpy(pc.utf8_length(left.text)) > cleaning.max_chars
+        left.drop(too_long | left.is_piece, "over data.max_chars")
+
+
+def _keep_pieces_apart(left: Cleaned) -> None:
+    """A cleaner that trims a piece's end must not glue its last word to the next piece's first, nor empty it."""
+    if left.is_piece.any():
+        ends_in_space = as_numpy(pc.utf8_is_space(pc.utf8_slice_codeunits(left.text, -1)))
+        needs_space = (~left.closes & ~ends_in_space) | (left.is_piece & (lengths_of(left.text) == 0))
+        left.text = pc.if_else(needs_space, join_rows(left.text, " "), left.text)
+
+
+def _apply_own(left: Cleaned, function: TextFunction, name: str) -> None:
+    results: list[str | None] = []
+    for index, (text, is_piece) in enumerate(zip(left.text.to_pylist(), left.is_piece.tolist(), strict=True)):
+        try:
+            results.append(function(text))
+        except Exception as error:
+            raise KilnError(f"{left.place(index)}: your cleaner {name} failed. {describe_failure(error)}") from None
+        if problem := _problem_with(results[-1], is_piece):
+            raise KilnError(f"{left.place(index)}: your cleaner {name} {problem}")
+    left.text = pa.array(results, pa.large_string())
+    left.drop(as_numpy(left.text.is_null()), f"refused by {name}")
+
+
+def _problem_with(result: object, is_piece: bool) -> str:
+    if result is None and is_piece:
+        return 'returned None for a piece of a very large document. Return "" to leave the piece out.'
+    if not isinstance(result, str | None):
+        return f"returned a {type(result).__name__}. Return the text, or None to drop the document."
+    return ""

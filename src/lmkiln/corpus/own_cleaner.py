@@ -1,0 +1,82 @@
+"""A user's own cleaning function. Its source is in the key, so editing it cleans the data again."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import KilnError, did_you_mean
+from lmkiln.recipe.preparation import anchor_cleaner
+from lmkiln.store.checksums import read_checksum, value_checksum
+
+TextFunction = Callable[[str], str | None]
+
+
+@dataclass(frozen=True)
+class OwnCleaner:
+    file: Path
+    package: str
+    function: str
+    # The modules beside the file that it imports. They are in the checksum too.
+    neighbours: tuple[str, ...]
+    checksum: str
+
+    def load(self) -> TextFunction:
+        namespace = self._run_module()
+        if not callable(namespace.get(self.function)):
+            hint = did_you_mean(self.function, [name for name, item in namespace.items() if inspect.isfunction(item)])
+            raise KilnError(f"data.clean: {self.file} has no function {self.function}. {hint}")
+        return namespace[self.function]
+
+    def _run_module(self) -> dict[str, Any]:
+        """From the source as it is now: an earlier import could be older than the checksum."""
+        for name in self.neighbours:
+            sys.modules.pop(name, None)
+        namespace: dict[str, Any] = {"__name__": __name__, "__package__": self.package, "__file__": str(self.file)}
+        sys.path.insert(0, str(self.file.parent))
+        try:
+            exec(compile(self.file.read_bytes(), self.file, "exec"), namespace)
+        except Exception as error:
+            raise KilnError(f"data.clean: {self.file} cannot be imported. {describe_failure(error)}") from None
+        finally:
+            sys.path.remove(str(self.file.parent))
+        return namespace
+
+
+def find_own_cleaner(name: str) -> OwnCleaner:
+    """From `module:function` or `path/to/file.py:function`."""
+    module, _, function = anchor_cleaner(name, Path.cwd()).rpartition(":")
+    file, package = (Path(module), "") if module.endswith(".py") else _find_module(module)
+    if not file.is_file():
+        raise KilnError(f"data.clean: there is no {module}. Put the module beside the recipe, or install it.")
+    neighbours = _imported_neighbours(file)
+    checksum = value_checksum([function, [read_checksum(source) for source in (file, *neighbours.values())]])
+    return OwnCleaner(file, package, function, tuple(neighbours), checksum)
+
+
+def describe_failure(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _find_module(module: str) -> tuple[Path, str]:
+    with suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec(module)) and spec.origin:
+            return Path(spec.origin), spec.parent or ""
+    return Path(), ""
+
+
+def _imported_neighbours(file: Path) -> dict[str, Path]:
+    finder = ModuleFinder([str(file.parent)])
+    # Loading says what is wrong with the file.
+    with suppress(SyntaxError, ImportError):
+        finder.run_script(str(file))
+    found = {name: vars(module)["__file__"] for name, module in sorted(finder.modules.items()) if name != "__main__"}
+    return {name: Path(source) for name, source in found.items() if source}

@@ -1,0 +1,120 @@
+"""The preprocess stage: each shard is read, cleaned and split on its own; then duplicates are marked over all."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+
+from lmkiln.corpus.arrays import as_numpy, lengths_of
+from lmkiln.corpus.cleaning import Cleaning, RowCleaner, resolve_cleaning
+from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, Part, on_side, parts_of
+from lmkiln.corpus.duplicates import count_shared, drop_duplicates
+from lmkiln.corpus.fan_out import map_shards
+from lmkiln.corpus.holdout import RULE_VERSION, SIDES, Side
+from lmkiln.corpus.passages import ends_passage
+from lmkiln.corpus.readers.reading import READERS_VERSION, ReadReport, describe_reading, merge_read_counts, read_shard
+from lmkiln.corpus.shards import Shard, plan_shards
+from lmkiln.corpus.splitting import Needs, Split, columns_to_read, split_rows
+from lmkiln.corpus.tally import add_counts, describe_drops, sum_counts
+from lmkiln.errors import KilnError
+from lmkiln.recipe.prompt import Prompt
+from lmkiln.recipe.reading import Reading
+from lmkiln.recipe.schema import Data
+from lmkiln.sources.source import Source
+from lmkiln.store.artifact import Artifact, Composite, Counts
+from lmkiln.store.stage import stage
+
+# The readers are part of this stage, so a new version of theirs is a new version of it.
+VERSION = 1 + READERS_VERSION
+
+
+def prepare_documents(source: Source, holdout: Source | None, data: Data, prompt: Prompt | None) -> Artifact:
+    split = None if holdout else Split(data.holdout.fraction, data.holdout.seed, data.holdout.group_by)
+    return preprocess(source, holdout or split, data.part(Reading), resolve_cleaning(data), data.dedup, _needs(prompt))
+
+
+@stage("preprocess", VERSION)
+def preprocess(
+    data: Source, holdout: Source | Split, reading: Reading, clean: Cleaning, dedup: str, prompt: Needs, *, out: Path
+) -> Composite:
+    sources = [(data, holdout)] if isinstance(holdout, Split) else [(data, "train"), (holdout, "holdout")]
+    calls = [
+        (shard, reading, clean, split, prompt)
+        for source, split in sources
+        for shard in plan_shards(source, reading, is_cut=ends_passage)
+    ]
+    shards = map_shards(preprocess_shard, calls, "Reading", clean.runs_python)
+    counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
+    if dedup != "none":
+        add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
+    elif not isinstance(holdout, Split):
+        counts["holdout_also_in_train"] = count_shared(shards)
+    add_counts(counts, _count_sides(parts_of(shards, out)))
+    counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
+    findings = [*data.notes, *describe_reading(counts["reading"])]
+    refuse_empty_side(counts, "bytes", not isinstance(holdout, Split), findings)
+    rule = {"version": RULE_VERSION, **asdict(holdout)} if isinstance(holdout, Split) else {"source": holdout.checksum}
+    (out / HOLDOUT_FILE).write_text(json.dumps(rule))
+    return Composite(counts, tuple(shards))
+
+
+@stage("preprocess-shard", VERSION)
+def preprocess_shard(
+    shard: Shard, reading: Reading, cleaning: Cleaning, split: Split | Side, needs: Needs, *, out: Path
+) -> Counts:
+    report, cleaner = ReadReport(), RowCleaner(cleaning)
+    counts: Counts = {"cleaning": {}}
+    rows = read_shard(shard, reading, columns_to_read(split, needs), needs.scores, report)
+    cleaned = (cleaner.clean(some, counts["cleaning"]) for some in rows)
+    written = _write_rows(split_rows(cleaned, split, needs), out / ROWS_FILE)
+    return {**counts, **written, "reading": report.counts()}
+
+
+def refuse_empty_side(counts: Counts, unit: str, own_holdout: bool, findings: Sequence[str] = ()) -> None:
+    if problem := _empty_side(counts, unit, own_holdout):
+        raise KilnError("\n".join([problem, *findings, *describe_drops(counts)]))
+
+
+def _empty_side(counts: Counts, unit: str, own_holdout: bool) -> str:
+    kept = f"Documents: {counts['documents_in']:,} in, {counts['documents']:,} out."
+    if not counts["documents"]:
+        return f"The corpus is empty. Check data.source, data.text and the filters.\n{kept}"
+    for side, purpose, change in (("train", "train on", "lower"), ("holdout", "hold out", "raise")):
+        if not counts[f"{side}_{unit}"]:
+            by_chance = f"Add data, {change} data.holdout.fraction, or name a data.holdout.source."
+            way_out = "Check data.source and data.holdout.source." if own_holdout else by_chance
+            return f"There is nothing to {purpose}: all the text is on the other side. {way_out}\n{kept}"
+    return ""
+
+
+def _needs(prompt: Prompt | None) -> Needs:
+    if not prompt:
+        return Needs()
+    scores = {condition.column for condition in prompt.conditions.values()}
+    return Needs(True, tuple(sorted(prompt.columns)), tuple(sorted(scores)))
+
+
+def _write_rows(batches: Iterator[pa.RecordBatch], path: Path) -> Counts:
+    counts: Counts = {"rows": 0, "bytes": 0, "sides": {}}
+    if (first := next(batches, None)) is None:
+        return counts
+    with pa.ipc.new_file(str(path), first.schema) as writer:
+        for batch in chain([first], batches):
+            writer.write_batch(batch)
+            add_counts(counts, {"rows": len(batch), "bytes": lengths_of(batch["text"]).sum(), "sides": _sides(batch)})
+    return counts
+
+
+def _count_sides(parts: Iterable[Part]) -> Counts:
+    total: Counts = {"documents": 0, "train_bytes": 0, "holdout_bytes": 0}
+    for part in parts:
+        add_counts(total, sum_counts(map(_sides, part.batches())) if part.dropped_file else part.shard.counts["sides"])
+    return total
+
+
+def _sides(batch: pa.RecordBatch) -> Counts:
+    sizes = {f"{side}_bytes": lengths_of(batch["text"])[on_side(batch, side)].sum() for side in SIDES}
+    return {"documents": as_numpy(batch["opens"]).sum(), **sizes}

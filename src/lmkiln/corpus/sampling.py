@@ -1,0 +1,44 @@
+"""A bounded, seeded sample of one side's texts, for training and judging a tokenizer."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.corpus.arrays import as_numpy, lengths_of
+from lmkiln.corpus.documents import on_side, read_documents
+from lmkiln.corpus.framing import fit_framing
+from lmkiln.corpus.holdout import Side, content_hashes, draws
+from lmkiln.corpus.passages import LONG_LINE_BYTES, cut_passages
+from lmkiln.recipe.prompt import Prompt
+from lmkiln.store.artifact import Artifact
+
+
+def sample_texts(
+    documents: Artifact, side: Side, max_bytes: int, seed: int, prompt: Prompt | None = None
+) -> Iterator[pa.Array]:
+    """About `max_bytes` of text from all over the corpus, each text in its template if there is one."""
+    framing = fit_framing(documents, prompt)
+    share = max_bytes / documents.counts[f"{side}_bytes"]
+    # Chance may pick a little more than its share, and a text with a million copies far more.
+    room = 1.25 * max_bytes
+    for batch in read_documents(documents):
+        rows = batch.filter(on_side(batch, side))
+        if not len(rows):
+            continue
+        texts, hashes = _in_passages(framing.render(rows), as_numpy(rows["hash"]))
+        growth = lengths_of(texts).sum() / lengths_of(rows["text"]).sum()
+        chosen = texts.filter(draws(hashes, seed, "sample") < share / growth)
+        sizes = lengths_of(chosen)
+        if len(chosen := chosen.filter(np.cumsum(sizes) - sizes < room)):
+            yield chosen
+        if (room := room - sizes.sum()) <= 0:
+            return
+
+
+def _in_passages(texts: pa.Array, hashes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """Whole books, as a holdout of one's own leaves them, would make too coarse a sample."""
+    if lengths_of(texts).max() <= LONG_LINE_BYTES:
+        return texts, hashes
+    passages, _ = cut_passages(texts, is_piece=np.zeros(len(texts), bool))
+    return passages, content_hashes(passages)

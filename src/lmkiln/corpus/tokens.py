@@ -1,0 +1,88 @@
+"""Tokens on disk: for each shard and side, one flat file of ids and an index of its examples. Both are mapped."""
+
+from bisect import bisect_right
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from lmkiln.corpus.holdout import Side
+from lmkiln.store.artifact import Artifact
+
+INDEX_ENTRY = np.dtype(
+    [("stop", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("text_start", "<i4"), ("text_stop", "<i4"), ("bytes", "<i4")]
+)
+# Each map holds a file descriptor, and a process may have as few as 256.
+MAPPED_SHARDS = 48
+
+
+def ids_file(folder: Path, side: Side) -> Path:
+    return folder / f"{side}.ids"
+
+
+def index_file(folder: Path, side: Side) -> Path:
+    return folder / f"{side}.index"
+
+
+class Tokens:
+    """One side's examples in source order. In plain text, an example is a run of a document's passages."""
+
+    def __init__(self, tokens: Artifact, side: Side) -> None:
+        self.prompted: bool = tokens.counts["prompted"]
+        self.vocab_size: int = tokens.counts["vocab_size"]
+        self.end_id: int = tokens.counts["end_id"]
+        self.opening_id: int = tokens.counts["opening_id"]
+        self._dtype, self._side = np.dtype(tokens.counts["dtype"]), side
+        self._shards = [shard for shard in tokens.parts if shard.counts[f"{side}_examples"]]
+        self._first_examples = [0, *accumulate(shard.counts[f"{side}_examples"] for shard in self._shards)]
+        self._first_tokens = [0, *accumulate(shard.counts[f"{side}_tokens"] for shard in self._shards)]
+        self.stream_length = self._first_tokens[-1]
+        self._mapped = lru_cache(MAPPED_SHARDS)(self._map)
+
+    def __len__(self) -> int:
+        return self._first_examples[-1]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self._index_field("length").astype(np.int64)
+
+    @cached_property
+    def text_bytes(self) -> np.ndarray:
+        return self._index_field("bytes").astype(np.int64)
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        return self._index_field("hash")
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and which of them carry loss."""
+        shard = bisect_right(self._first_examples, index) - 1
+        ids, entries = self._mapped(shard)
+        stop, _, length, text_start, text_stop, _ = entries.item(index - self._first_examples[shard])
+        mask = np.zeros(length, bool)
+        mask[text_start:text_stop] = mask[max(length - 1, text_start) :] = True
+        return ids[stop - length : stop], mask
+
+    def stream(self, start: int, stop: int) -> np.ndarray:
+        """A stretch of all the examples, one after the other."""
+        pieces = [np.empty(0, self._dtype)]
+        while start < min(stop, self.stream_length):
+            shard = bisect_right(self._first_tokens, start) - 1
+            first = self._first_tokens[shard]
+            pieces.append(self._mapped(shard)[0][start - first : stop - first])
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        folder = self._shards[shard].path
+        # Plain arrays: slicing a memmap costs ten times as much.
+        ids = np.asarray(np.memmap(ids_file(folder, self._side), self._dtype, "r"))
+        return ids, np.asarray(np.memmap(index_file(folder, self._side), INDEX_ENTRY, "r"))
+
+    def _index_field(self, name: str) -> np.ndarray:
+        return np.concatenate([self._mapped(shard)[1][name].copy() for shard in range(len(self._shards))])
+
+
+def open_tokens(tokens: Artifact, side: Side) -> Tokens:
+    return Tokens(tokens, side)

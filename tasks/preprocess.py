@@ -1,0 +1,19 @@
+"""The preprocess task: sources to cleaned documents, each on one side of the holdout."""
+
+from lmkiln.recipe.prompt import Prompt
+from lmkiln.recipe.schema import Data
+from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.download import Inputs
+from lmkiln.tasks.stage_task import stage_task
+
+
+def _describe(documents: Artifact) -> str:
+    kept, dropped = documents.counts["documents"], documents.counts["documents_in"] - documents.counts["documents"]
+    return f"{kept:,} document{'s' * (kept != 1)}" + (f", {dropped:,} dropped" if dropped else "")
+
+
+@stage_task("preprocess", _describe)
+def preprocess(inputs: Inputs, data: Data, prompt: Prompt | None) -> Artifact:
+    from lmkiln.corpus.preprocessing import prepare_documents
+
+    return prepare_documents(inputs.data, inputs.holdout, data, prompt)
