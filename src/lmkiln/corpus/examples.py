@@ -54,7 +54,7 @@ def encode_examples(
     has_start = encoder.start_id is not None and not (in_stream and encoder.start_id == encoder.end_id)
     opens = as_numpy(batch["opens"])[starts] & has_start
     closes = as_numpy(batch["closes"])[np.append(starts[1:], len(batch)) - 1]
-    packed = _pack(encoder, ids, offsets, opens, closes)
+    packed = pack_ids(encoder, ids, offsets, opens, closes)
     return Examples(starts, packed, ids.dtype, opens.astype(int), opens + np.diff(offsets), lengths_of(texts))
 
 
@@ -73,7 +73,7 @@ def _prompted(batch: pa.RecordBatch, encoder: Encoder, framing: Framing) -> Exam
     ids, offsets, in_text = encoder.encode_framed(before, texts, after)
     opens = lacks_opening(encoder, ids, offsets, in_text)
     text_start, text_stop = _text_spans(offsets, in_text)
-    packed = _pack(encoder, ids, offsets, opens, np.ones_like(opens))
+    packed = pack_ids(encoder, ids, offsets, opens, np.ones_like(opens))
     return Examples(np.arange(len(batch)), packed, ids.dtype, opens + text_start, opens + text_stop, lengths_of(texts))
 
 
@@ -84,7 +84,7 @@ def _text_spans(offsets: np.ndarray, in_text: np.ndarray) -> tuple[np.ndarray, n
     return starts, starts + np.diff(seen)
 
 
-def _pack(encoder: Encoder, ids: np.ndarray, offsets: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> pa.Array:
+def pack_ids(encoder: Encoder, ids: np.ndarray, offsets: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> pa.Array:
     """As strings of bytes, which Arrow joins and filters at the speed of a copy."""
 
     def as_bytes(values: np.ndarray, borders: np.ndarray) -> pa.Array:

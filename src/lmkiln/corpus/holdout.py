@@ -12,6 +12,10 @@ Side = Literal["train", "holdout"]
 SIDES: tuple[Side, Side] = ("train", "holdout")
 # Names the hashes and the passage cuts together. It ships with a model, which can so tell what it never saw.
 RULE_VERSION = 1
+NO_HOLDOUT = (
+    "No text fell into the holdout, so a model could not be scored. "
+    "Add data, raise data.holdout.fraction, or name a data.holdout.source."
+)
 
 
 def content_hashes(strings: pa.Array) -> np.ndarray:

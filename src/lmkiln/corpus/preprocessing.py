@@ -82,11 +82,12 @@ def _empty_side(counts: Counts, unit: str, own_holdout: bool) -> str:
     kept = f"Documents: {counts['documents_in']:,} in, {counts['documents']:,} out."
     if not counts["documents"]:
         return f"The corpus is empty. Check data.source, data.text and the filters.\n{kept}"
-    for side, purpose, change in (("train", "train on", "lower"), ("holdout", "hold out", "raise")):
-        if not counts[f"{side}_{unit}"]:
-            by_chance = f"Add data, {change} data.holdout.fraction, or name a data.holdout.source."
-            way_out = "Check data.source and data.holdout.source." if own_holdout else by_chance
-            return f"There is nothing to {purpose}: all the text is on the other side. {way_out}\n{kept}"
+    if not counts[f"train_{unit}"]:
+        way_out = "Check data.source." if own_holdout else "Add data, or lower data.holdout.fraction."
+        return f"There is nothing to train on: all the text is held out. {way_out}\n{kept}"
+    # By chance a small corpus has no holdout. It can still be looked at and exported; only training needs one.
+    if own_holdout and not counts[f"holdout_{unit}"]:
+        return f"Nothing is left of the holdout. Check data.holdout.source and the filters.\n{kept}"
     return ""
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from lmkiln.corpus.holdout import NO_HOLDOUT
 from lmkiln.corpus.readers.report import describe_reading
 from lmkiln.corpus.tally import LAST_LENGTH_BUCKET, describe_drops
 from lmkiln.sources.source import Source
@@ -44,9 +45,19 @@ def data_report(source: Source, documents: Artifact, tokenizer: Artifact, tokens
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
+def describe_documents(documents: Artifact) -> list[str]:
+    """As much as is known before tokenizing."""
+    counts = documents.counts
+    return [*describe_reading(counts["reading"]), _in_and_out(counts), *describe_drops(counts)]
+
+
+def _in_and_out(counts: Counts) -> str:
+    dropped = counts["documents_in"] - counts["documents"]
+    return f"Documents: {counts['documents_in']:,} in, {counts['documents']:,} out, {dropped:,} dropped."
+
+
 def _findings(source: Source, documents: Artifact, tokenizer: Artifact, counts: Counts) -> list[str]:
     total = counts["train_tokens"] + counts["holdout_tokens"]
-    dropped = counts["documents_in"] - counts["documents"]
     return [
         *source.notes,
         *describe_reading(documents.counts["reading"]),
@@ -54,11 +65,13 @@ def _findings(source: Source, documents: Artifact, tokenizer: Artifact, counts: 
         f"Tokens: {counts['train_tokens']:,} to train on, {counts['holdout_tokens']:,} held out "
         f"({counts['holdout_tokens'] / total:.1%}), {counts['text_bytes'] / max(counts['text_tokens'], 1):.2f} "
         "bytes per token of text.",
-        f"Documents: {counts['documents_in']:,} in, {counts['documents']:,} out, {dropped:,} dropped.",
+        _in_and_out(counts),
     ]
 
 
 def _cautions(documents: Artifact, counts: Counts) -> Iterator[str]:
+    if not counts["holdout_tokens"]:
+        yield NO_HOLDOUT
     if spelling := counts["spell_end_token"]:
         yield (
             f"The end token is spelled in {spelling:,} of the documents, and stays text there. "

@@ -19,7 +19,7 @@ def sample_texts(
 ) -> Iterator[pa.Array]:
     """About `max_bytes` of text from all over the corpus, each text in its template if there is one."""
     framing = fit_framing(documents, prompt)
-    share = max_bytes / documents.counts[f"{side}_bytes"]
+    share = max_bytes / max(documents.counts[f"{side}_bytes"], 1)
     # Chance may pick a little more than its share, and a text with a million copies far more.
     room = 1.25 * max_bytes
     for batch in read_documents(documents):

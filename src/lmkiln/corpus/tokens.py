@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.corpus.holdout import Side
+from lmkiln.corpus.holdout import NO_HOLDOUT, Side
+from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Artifact
 
 INDEX_ENTRY = np.dtype(
@@ -84,5 +85,12 @@ class Tokens:
         return np.concatenate([self._mapped(shard)[1][name].copy() for shard in range(len(self._shards))])
 
 
+def require_holdout(tokens: Artifact) -> None:
+    if not tokens.counts["holdout_tokens"]:
+        raise KilnError(NO_HOLDOUT)
+
+
 def open_tokens(tokens: Artifact, side: Side) -> Tokens:
+    if side == "holdout":
+        require_holdout(tokens)
     return Tokens(tokens, side)

@@ -10,7 +10,8 @@ import pyarrow as pa
 from lmkiln.corpus.arrays import as_numpy, lengths_of, slices_of
 from lmkiln.corpus.documents import document_starts, read_documents, run_starts
 from lmkiln.corpus.examples import Examples, encode_examples, varied_rows
-from lmkiln.corpus.framing import Framing
+from lmkiln.corpus.framing import Framing, fit_framing
+from lmkiln.recipe.prompt import Prompt
 from lmkiln.store.artifact import Artifact
 from lmkiln.tokenizer.encoder import Encoder
 
@@ -19,14 +20,23 @@ View = dict[str, Any]
 BYTES_AT_ONCE = 256 << 10
 
 
-def view_texts(batch: pa.RecordBatch, framing: Framing) -> list[View]:
+def view_documents(
+    documents: Artifact, prompt: Prompt | None, encoder: Encoder | None, with_tokens: bool, min_unique_tokens: int = 0
+) -> Iterator[View]:
+    """Each document, or passage of a long one, in source order."""
+    framing = fit_framing(documents, prompt)
+    for batch in small_batches(documents, framing, encoder, min_unique_tokens):
+        yield from _view_tokens(batch, framing, encoder) if encoder and with_tokens else _view_texts(batch, framing)
+
+
+def _view_texts(batch: pa.RecordBatch, framing: Framing) -> list[View]:
     sides = np.where(as_numpy(batch["holdout"]), "holdout", "train").tolist()
     return [{"text": text, "split": side} for text, side in zip(framing.render(batch).to_pylist(), sides, strict=True)]
 
 
-def view_tokens(batch: pa.RecordBatch, framing: Framing, encoder: Encoder) -> Iterator[View]:
+def _view_tokens(batch: pa.RecordBatch, framing: Framing, encoder: Encoder) -> Iterator[View]:
     """The ids are always those of training. Where a token spans two passages, they are shown as one."""
-    starts, texts = run_starts(batch), view_texts(batch, framing)
+    starts, texts = run_starts(batch), _view_texts(batch, framing)
     runs = _each_example(encode_examples(batch, starts, encoder, framing))
     passages = _each_example(encode_examples(batch, np.arange(len(batch)), encoder, framing))
     for (ids, mask), (first, stop) in zip(runs, pairwise([*starts, len(batch)]), strict=True):

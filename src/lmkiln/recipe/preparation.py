@@ -33,7 +33,7 @@ class Holdout(Section):
 
 
 class Preparation(Section):
-    clean: list[str] = []
+    clean: list[str] = Field(default_factory=list)
     """Cleaners, in order: ftfy, wikitext, collapse_whitespace, strip_final_period, or your own as module:function."""
     min_chars: int = Field(0, ge=0, le=MAX_LENGTH_BOUND)
     """Drop documents with fewer characters after cleaning."""

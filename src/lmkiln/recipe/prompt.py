@@ -58,7 +58,7 @@ class Condition(Section):
 class Prompt(Section):
     template: str
     """The text of an example. A placeholder is a condition or a column; loss falls on {text} and the end token."""
-    conditions: dict[str, Condition] = {}
+    conditions: dict[str, Condition] = Field(default_factory=dict)
     """Placeholders that stand for the level of a score."""
 
     @field_validator("template")

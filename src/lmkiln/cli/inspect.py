@@ -1,0 +1,73 @@
+"""lmkiln inspect."""
+
+import logging
+import re
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
+
+if TYPE_CHECKING:
+    from lmkiln.tokenizer.encoder import Encoder
+
+log = logging.getLogger(__name__)
+SHOWN_CHARS = 600
+SHOWN_TOKENS = 160
+TOKEN_BORDER = "\N{BOX DRAWINGS LIGHT VERTICAL}"
+
+
+def inspect(
+    arguments: RecipeArguments,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Show the tokens, and which of them carry loss.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="How many documents or passages to show; 0 means all.")] = 10,
+    as_json: JsonOption = False,
+) -> None:
+    """Show documents as the model will see them."""
+    from lmkiln.cli.preparing import documents_and_tokenizer_of, documents_of, recipe_from
+
+    spec = recipe_from(arguments)
+    needs_tokenizer = tokens or spec.data.min_unique_tokens
+    documents, tokenizer = documents_and_tokenizer_of(spec) if needs_tokenizer else (documents_of(spec), None)
+
+    from lmkiln.corpus.report import describe_documents
+    from lmkiln.corpus.viewing import view_documents
+    from lmkiln.tokenizer.encoder import load_encoder
+
+    for line in describe_documents(documents):
+        log.info("%s", line)
+    encoder = load_encoder(tokenizer.path) if tokenizer else None
+    views = view_documents(documents, spec.prompt, encoder, tokens, spec.data.min_unique_tokens)
+    for number, view in enumerate(islice(views, limit or None), 1):
+        if as_json:
+            print_json(view)
+        else:
+            typer.echo("\n".join(_lines(number, view, encoder if tokens else None)) + "\n")
+
+
+def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:
+    if not encoder:
+        yield typer.style(f"{number}. {view['split']}, {len(view['text']):,} characters", bold=True)
+        yield _printable(_shortened(view["text"]), kept="\n\t")
+        return
+    mask = view["loss_mask"]
+    yield typer.style(f"{number}. {view['split']}, {len(mask):,} tokens, {sum(mask):,} with loss", bold=True)
+    for has_loss, run in groupby(zip(view["ids"], mask, strict=True), key=lambda token: token[1]):
+        label, colour = ("loss   ", "green") if has_loss else ("no loss", None)
+        yield f"{label}  {typer.style(_token_texts([token for token, _ in run], encoder), fg=colour)}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= SHOWN_CHARS else f"{text[: SHOWN_CHARS // 2]} [...] {text[-SHOWN_CHARS // 2 :]}"
+
+
+def _token_texts(ids: list[int], encoder: "Encoder") -> str:
+    ends = [ids] if len(ids) <= SHOWN_TOKENS else [ids[: SHOWN_TOKENS // 2], ids[-SHOWN_TOKENS // 2 :]]
+    return " [...] ".join(_printable(TOKEN_BORDER.join(map(encoder.token_text, end))) for end in ends)
+
+
+def _printable(text: str, kept: str = "") -> str:
+    """A document's control characters are shown, and not obeyed by the terminal."""
+    return re.sub("[\x00-\x1f\x7f-\x9f]", lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
