@@ -41,7 +41,7 @@ def download(data: Data, tokenizer: Tokenizer, model: Model) -> Inputs:
 
 
 def _holdout_origin(data: Data, source: str | list[str]) -> Origin:
-    origin = Origin(source=source, format=data.format, max_expansion=data.max_expansion)
+    origin = Origin(source=source, format=data.format, max_expansion=data.max_expansion, split=data.holdout.split)
     # Another split of the same data set lies in the same configuration and revision.
     shared = {"config": data.config, "revision": data.revision, "sha256": data.sha256}
     return origin.model_copy(update=shared) if source == data.source else origin

@@ -52,6 +52,8 @@ def _load_builder(repo: str, commit: str, config: str | None) -> Any:
     import datasets
 
     datasets.disable_progress_bars()
+    # Else it reports each load to a counter of its own, whatever HF_ENDPOINT says.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with explaining_failures(repo, commit):
         try:
             return datasets.load_dataset_builder(repo, config, revision=commit)

@@ -8,7 +8,7 @@ from lmkiln.corpus.readers.scores import MISSING
 from lmkiln.errors import KilnError
 from lmkiln.sources.source import listed
 
-SAMPLE_ROWS = 1000
+SAMPLE_ROWS = 500
 # Numbers, amounts, dates and times, and lists of them.
 FIGURES = re.compile(r"[\s$€£%+\-.,:/'(]*\d[\d\s$€£%+\-.,:/'()eETZ]*")
 Sample = Callable[[], Mapping[str, Sequence[object]]]
@@ -31,7 +31,7 @@ def find_text_column(names: Sequence[str], sample: Sample, file: str, request: R
     if named is not None and (named in names or plain(named) in map(plain, names)):
         return find_column(named, names, file, "")
     candidates = _text_columns(sample(), request)
-    way_out = f"Name one with data.text={(candidates or names or ['NAME'])[0]}."
+    way_out = f"Name one with data.text={(candidates or ['NAME'])[0]}."
     if named is None and len(candidates) != 1:
         which = f"several columns of text, {listed(candidates)}" if candidates else "no column of text"
         raise KilnError(f"{file} has {which}. Its columns are {listed(names, 50)}.\n{way_out}")
@@ -47,7 +47,7 @@ def is_figure(cell: str) -> bool:
 
 
 def _text_columns(sample: Mapping[str, Sequence[object]], request: Request) -> list[str]:
-    """Those with the most of a claim to be text, longest first. Ids, labels and URLs have no spaces."""
+    """The columns that could be the text, longest first. Ids, labels and URLs have no spaces."""
     taken = set(map(plain, request.columns))
     words = {
         name: [cell.strip() for cell in cells if isinstance(cell, str) and plain(cell) not in MISSING]
@@ -55,9 +55,12 @@ def _text_columns(sample: Mapping[str, Sequence[object]], request: Request) -> l
         if plain(name) not in taken
     }
     strings = {name: cells for name, cells in words.items() if 2 * sum(map(is_figure, cells)) < len(cells)}
-    prose = [name for name, cells in strings.items() if any(_is_prose(cell) for cell in cells)]
+    prose = [name for name, cells in strings.items() if any(is_prose(cell) for cell in cells)]
+    # An empty column may be where the text should have been, so it keeps a column of ids from being taken.
+    if not prose and any(cells and not words[name] for name, cells in sample.items() if name in words):
+        return []
     return sorted(prose or strings, key=lambda name: -sum(map(len, strings[name])))
 
 
-def _is_prose(cell: str) -> bool:
+def is_prose(cell: str) -> bool:
     return (not cell.isascii() or " " in cell or "\n" in cell) and not is_figure(cell)

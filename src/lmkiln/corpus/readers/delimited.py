@@ -10,17 +10,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from lmkiln.corpus.readers.cells import UNCLOSED, Record, fits, parse_records, split_lines, swallows_rows
-from lmkiln.corpus.readers.columns import SAMPLE_ROWS
 from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, utf8_chunks
 from lmkiln.corpus.readers.dialect import Dialect, choose_dialect
-from lmkiln.corpus.readers.entries import Entry, count_lines
+from lmkiln.corpus.readers.entries import Entry, count_byte, count_lines
+from lmkiln.corpus.readers.headers import is_total
 from lmkiln.corpus.readers.request import Fault, Request, excerpt
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Rows
 from lmkiln.corpus.readers.selection import Selection
 from lmkiln.corpus.readers.strings import is_valid, unchecked_strings
 
-# Lines, not rows, so that the proposal for a file of long cells costs no more than for any other.
-SAMPLE_LINES = 2 * SAMPLE_ROWS
+SAMPLE_LINES = 2000
 # Below this, setting Arrow up takes longer than parsing in Python.
 LEAST_BYTES_FOR_ARROW = 1 << 14
 
@@ -32,7 +31,8 @@ def read_delimited(entry: Entry, request: Request) -> Iterator[Rows]:
     *head, rest = first.data.split(b"\n", SAMPLE_LINES)
     is_whole = first.is_last and len(head) < SAMPLE_LINES
     lines = split_lines(b"\n".join([*head, rest if is_whole else b""]))
-    if not (dialect := choose_dialect(entry, lines, is_whole, skipped, request)):
+    dialect = choose_dialect(entry, lines, is_whole, skipped, request)
+    if not dialect or (is_whole and not dialect.sample):
         request.report.passed_over("files without records", entry.name)
         return
     if dialect.title_lines:
@@ -63,6 +63,8 @@ class _Table:
         rest, line = b"", self.dialect.first_row_line
         for block in blocks:
             data = rest + block.data
+            if block.is_last:
+                data = self._without_total(data, line)
             whole = data if block.is_last else data[: self._end_of_records(data)]
             if rows := self._parse_regular(whole, line):
                 used = len(whole)
@@ -76,9 +78,19 @@ class _Table:
         rows = [cells for cells in self.dialect.sample if fits(cells, self.width) and not self._is_header(cells)]
         return {name: [cells[index] for cells in rows] for index, name in enumerate(self.dialect.names)}
 
+    def _without_total(self, data: bytes, line: int) -> bytes:
+        """A spreadsheet's last row of sums, unless its label could be a value of that column."""
+        start = data.rstrip().rfind(b"\n") + 1
+        if len(data) - start > 1000 or not (records := list(parse_records(split_lines(data[start:]), self.syntax))):
+            return data
+        if not is_total(records[0].cells, self.dialect.sample):
+            return data
+        self.request.report.passed_over("rows of totals", self.entry.line(line + count_lines(data[:start])))
+        return data[:start]
+
     def _end_of_records(self, data: bytes) -> int:
         """In a regular block, a line end lies outside quotes if an even number of them come before it."""
-        end, quotes = len(data), data.count(b'"') if self.syntax.quoting else 0
+        end, quotes = len(data), count_byte(data, b'"') if self.syntax.quoting else 0
         while quotes % 2:
             start = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
             end, quotes = start, quotes - data.count(b'"', start, end)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lmkiln.corpus.readers.cells import NO_DELIMITER, UNCLOSED, Record, Syntax, filled, parse_records, swallows_rows
-from lmkiln.corpus.readers.columns import plain
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.headers import find_header, may_be_header, names_a_column, width_of
 from lmkiln.corpus.readers.request import Request, excerpt
@@ -50,6 +50,8 @@ def choose_dialect(
     delimiters = _candidates(entry, reading)
     if lines and (hint := EXCEL_HINT.fullmatch(lines[0])):
         delimiters, lines, skipped = delimiters if reading.delimiter else [hint[1]], lines[1:], skipped + 1
+    # A delimiter that the sample lacks would only say what NO_DELIMITER does.
+    delimiters = [d for d in delimiters[:-1] if any(d in line for line in lines)] + delimiters[-1:]
     proposals = [_propose(lines, is_whole, delimiter, asked, reading) for delimiter in delimiters]
     if not all(proposal.rows for proposal in proposals):
         return None
@@ -110,6 +112,8 @@ def _rows(lines: Sequence[str], is_whole: bool, syntax: Syntax) -> list[Record]:
             break
         if record.error or filled(record.cells):
             rows.append(record)
+        if len(rows) == SAMPLE_ROWS:
+            break
     return rows
 
 
@@ -135,5 +139,6 @@ def _header_in_doubt(place: str, line: str, lines_above: int, is_first: bool) ->
     if_header = "data.header=true" if is_first else f"data.skip_rows={lines_above}"
     return KilnError(
         f"{place}: {excerpt(line.rstrip())} may be the header, or may be data.\n"
-        f"Set {if_header} if it names the columns, or data.header=false to keep it as a row."
+        f"Set {if_header} if it names the columns, or data.header=false to keep it as a row. "
+        "data.skip_rows passes over a title."
     )

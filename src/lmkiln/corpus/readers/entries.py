@@ -56,8 +56,13 @@ class Entry:
 
 
 def count_lines(data: bytes) -> int:
-    # Several times as fast as bytes.count.
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return count_byte(data, b"\n")
+
+
+def count_byte(data: bytes, byte: bytes) -> int:
+    # In steps that stay in the processor's cache, this is several times as fast as bytes.count.
+    values, step = np.frombuffer(data, np.uint8), 1 << 17
+    return sum(int(np.count_nonzero(values[at : at + step] == ord(byte))) for at in range(0, len(data), step))
 
 
 def _lines_before(file: SourceFile, offset: int) -> int:

@@ -16,13 +16,9 @@ from lmkiln.corpus.readers.entries import WHOLE, Entry, count_lines
 from lmkiln.corpus.readers.records import Record, as_record, rows_of_records, select_in_records
 from lmkiln.corpus.readers.request import Fault, Request
 from lmkiln.corpus.readers.rows import Rows
+from lmkiln.corpus.readers.scores import Number
 from lmkiln.corpus.readers.selection import Selection
 from lmkiln.corpus.readers.strings import is_valid, unchecked_strings
-
-
-class Number(str):
-    """A JSON number as it was spelled, so that no digit of a long id or of a text such as 1.50 is lost."""
-
 
 DECODER = json.JSONDecoder(
     parse_int=Number,
@@ -35,10 +31,10 @@ DECODER = json.JSONDecoder(
 
 def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | None = None) -> Iterator[Rows]:
     # Every range of a file takes its columns from the head of the file.
-    sample = _sample(entry, _head_blocks(entry, request), request) if entry.span.start else []
+    sample = _sample(_head_blocks(entry, request), request) if entry.span.start else []
     selection = schema = None
     for block in line_blocks(entry, chunks or utf8_chunks(entry, request.reading.encoding)):
-        if not selection and (sample := sample or _sample(entry, [block], request)):
+        if not selection and (sample := sample or _sample([block], request)):
             selection = select_in_records(entry, "JSON Lines", sample, request)
             schema = _schema(selection, sample)
         if selection and schema and (rows := _parse_whole(entry, block, schema, selection)):
@@ -56,13 +52,11 @@ def _head_blocks(entry: Entry, request: Request) -> Iterator[Block]:
     return line_blocks(head, utf8_chunks(head, request.reading.encoding))
 
 
-def _sample(entry: Entry, blocks: Iterable[Block], request: Request) -> list[Record]:
+def _sample(blocks: Iterable[Block], request: Request) -> list[Record]:
     for block in blocks:
         parsed = (_parse_line(line, request) for line in BytesIO(block.data))
         if records := list(islice((record for record in parsed if isinstance(record, dict)), SAMPLE_ROWS)):
             break
-    if entry.span.start:
-        entry.stream.seek(0)
     return records
 
 
@@ -82,7 +76,7 @@ def _schema(selection: Selection, sample: list[Record]) -> pa.Schema | None:
 
 def _parse_whole(entry: Entry, block: Block, schema: pa.Schema, selection: Selection) -> Rows | None:
     data, first_line = block.data, block.first_line
-    # Arrow's parser can crash on a line that is a bare null, so only a block that begins with an object goes to it.
+    # Arrow's parser crashes if a block begins with a bare null.
     if not data.startswith(b"{") or not is_valid(unchecked_strings([data])):
         return None
     try:

@@ -59,4 +59,4 @@ def _files(tally: dict[str, Any]) -> str:
 
 def _places(tally: dict[str, Any]) -> str:
     shown = tally["examples"][:MOST_SHOWN]
-    return f"{tally['count']:,} ({'; '.join(shown)}{'; ...' if tally['count'] > len(shown) else ''})"
+    return f"{tally['count']:,} ({'; '.join(shown)}{'; ...' if len(tally['examples']) > len(shown) else ''})"

@@ -11,8 +11,13 @@ from lmkiln.errors import KilnError
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-")
 NUMBER = r"^[+-]?((\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?|[1-9]\d{{0,2}}({group}\d{{3}})+({mark}\d*)?)$"
+SPACED_THOUSANDS = r"^[+-]?\d{1,3}([\pZ'’]\d{3})+([.,]\d*)?$"
 WITH_POINT = NUMBER.format(mark=r"\.", group=",")
 WITH_COMMA = NUMBER.format(mark=",", group=r"\.")
+
+
+class Number(str):
+    """A JSON number as it was spelled, so that no digit of a long id or of a text such as 1.50 is lost."""
 
 
 @dataclass
@@ -37,6 +42,8 @@ class ScoreColumn:
         return pa.array(values, mask=np.isnan(values)), np.flatnonzero(unread | np.isinf(values))
 
     def _parse(self, cells: pa.Array, place: Place) -> tuple[np.ndarray, np.ndarray]:
+        if (spaced := _matches(cells, SPACED_THOUSANDS)).any():
+            cells = pc.if_else(spaced, pc.replace_substring_regex(cells, r"[\pZ'’]", ""), cells)
         point = _matches(cells, WITH_POINT) & (self.decimal != "comma")
         comma = _matches(cells, WITH_COMMA) & (self.decimal != "point")
         self.has_points |= bool((point & ~comma).any())

@@ -10,10 +10,11 @@ from lmkiln.corpus.readers.columns import Sample, find_column, find_text_column
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.request import Fault, Request, excerpt, too_large
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Place, Rows
-from lmkiln.corpus.readers.scores import ScoreColumn
+from lmkiln.corpus.readers.scores import Number, ScoreColumn
 from lmkiln.corpus.readers.strings import is_valid
 from lmkiln.errors import KilnError
 
+NUMBER_TYPES = (Number, float, int)
 SURROGATES = Fault("records with invalid Unicode", "the text holds half of a surrogate pair, which is no character")
 
 
@@ -34,7 +35,9 @@ class Selection:
     def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
         """From Python values of any type."""
         faults: dict[int, Fault] = {}
-        return self._rows({name: _strings(name, cells[name], faults) for name in self.names}, place, faults)
+        scores = {self.others[asked] for asked in self.scores} - {self.text}
+        arrays = {name: (_numbers if name in scores else _strings)(name, cells[name], faults) for name in self.names}
+        return self._rows(arrays, place, faults)
 
     def rows_of_arrays(self, cells: Mapping[str, pa.Array], place: Place) -> Rows:
         return self._rows(cells, place, {})
@@ -84,6 +87,13 @@ class Selection:
         return strings.take(
             pa.array([None if index in invalid else index for index in range(len(strings))], pa.int64())
         )
+
+
+def _numbers(name: str, values: Sequence[Any], faults: dict[int, Fault]) -> pa.Array:
+    """What is a number already has no marks to misread. Among strings, an exponent keeps it so."""
+    if set(map(type, values)) <= {*NUMBER_TYPES, type(None)}:
+        return pa.array([None if value is None else float(str(value)) for value in values], pa.float64())
+    return _strings(name, [f"{float(str(v)):.17e}" if type(v) in NUMBER_TYPES else v for v in values], faults)
 
 
 def _strings(name: str, values: Sequence[Any], faults: dict[int, Fault]) -> pa.Array:

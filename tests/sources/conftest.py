@@ -1,0 +1,41 @@
+import socket
+
+import pytest
+
+from lmkiln.recipe.reading import Origin
+from lmkiln.sources import downloads
+from lmkiln.sources.resolving import resolve_source
+from tests.hub_stand_in import hub_stand_in
+
+
+@pytest.fixture
+def resolve():
+    def resolve(source, **settings):
+        source = list(map(str, source)) if isinstance(source, list) else str(source)
+        return resolve_source(Origin(source=source, **settings))
+
+    return resolve
+
+
+@pytest.fixture
+def contents():
+    return lambda source: {file.name: file.path.read_bytes() for file in source.files}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with hub_stand_in(tmp_path / "hf") as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+def dead_url():
+    """A port that is ours, and where nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(downloads, "PAUSES", (0,) * len(downloads.PAUSES))

@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from lmkiln.errors import KilnError
+from lmkiln.sources.repos import resolve_repo
+from lmkiln.store.stage import WouldBuild, looking_only
+
+FILES = {"config.json": "{}", "model.safetensors": "weights"}
+
+
+def test_a_hub_repo_is_known_by_its_commit_and_downloads_only_what_is_fetched(hub):
+    commit = hub.add_commit("me/model", FILES)
+    repo = resolve_repo("me/model")
+    assert (repo.commit, repo.checksum, repo.files) == (commit, commit, list(FILES))
+    with looking_only(), pytest.raises(WouldBuild):
+        repo.fetch(["config.json"])
+    assert not hub.downloads()
+    assert (repo.fetch(["config.json"]) / "config.json").read_text() == "{}"
+    assert hub.downloads() == ["config.json"]
+
+
+def test_a_cached_repo_works_offline_under_the_same_checksum(hub, dead_url, monkeypatch):
+    commit = hub.add_commit("me/model", FILES)
+    resolve_repo("me/model").fetch(FILES)
+    monkeypatch.setattr(constants, "ENDPOINT", dead_url)
+    repo = resolve_repo("me/model")
+    assert repo.checksum == commit
+    assert (repo.fetch(FILES) / "model.safetensors").read_text() == "weights"
+    with pytest.raises(KilnError, match="Cannot reach the Hub"):
+        resolve_repo("me/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("me/absent", None, "no repo me/absent"),
+        ("me/model", "v9", "no revision v9"),
+        ("me/gated", None, "is gated"),
+        ("./absent", None, "does not exist"),
+        ("not/a/repo", None, "neither on this machine nor a Hub repo"),
+    ],
+)
+def test_each_failure_has_its_own_message(hub, name, revision, message):
+    hub.add_commit("me/model", FILES)
+    hub.add_commit("me/gated", FILES)
+    hub.gated.add("me/gated")
+    with pytest.raises(KilnError, match=message):
+        resolve_repo(name, revision).fetch(FILES)
+
+
+def test_a_local_folder_is_known_by_its_bytes(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "config.json").write_text("{}")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    original = resolve_repo(str(tmp_path / "a"))
+    assert original.checksum == resolve_repo(str(tmp_path / "b")).checksum
+    (tmp_path / "b" / "config.json").write_text("[]")
+    assert original.checksum != resolve_repo(str(tmp_path / "b")).checksum
+    assert (original.commit, original.fetch(["config.json"])) == (None, tmp_path / "a")
