@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from lmkiln.corpus.documents import sample_texts
+from lmkiln.corpus.sampling import sample_texts
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.tokenizer import Tokenizer
 from lmkiln.store.artifact import Artifact

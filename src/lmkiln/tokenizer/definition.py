@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from tokenizers import Tokenizer
 
 from lmkiln.errors import KilnError
@@ -19,6 +20,8 @@ PLAIN_CONFIG = {
 }
 
 Json = dict[str, Any]
+MOST_TOKENS = 2**24
+TokenId = Annotated[int, Field(ge=0, lt=MOST_TOKENS)]
 
 
 @dataclass

@@ -27,8 +27,11 @@ def measure_fit(encoder: Encoder, batches: Iterable[pa.Array]) -> Fit:
     return Fit(size / max(tokens, 1), unknown / max(tokens, 1))
 
 
-def count_round_trip_losses(encoder: Encoder, texts: pa.Array) -> int:
+def count_round_trip_losses(encoder: Encoder, batches: Iterable[pa.Array]) -> int:
     """The texts that do not decode back exactly."""
-    ids, offsets = encoder.encode(texts)
-    decoded = (encoder.decode(ids[start:stop]) for start, stop in pairwise(offsets))
-    return sum(text != back for text, back in zip(texts.to_pylist(), decoded, strict=True))
+    losses = 0
+    for texts in batches:
+        ids, offsets = encoder.encode(texts)
+        decoded = (encoder.decode(ids[start:stop]) for start, stop in pairwise(offsets))
+        losses += sum(text != back for text, back in zip(texts.to_pylist(), decoded, strict=True))
+    return losses

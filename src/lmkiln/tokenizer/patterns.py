@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from lmkiln.tokenizer.definition import Definition, Json
 
 # An escape, a character class (which may nest once), a possessive count, or an anchor.
-RUST_SYNTAX = re.compile(r"\\.|\[\^?\]?(?:\\.|\[(?:\\.|[^\]\\])*\]|[^\]\\])*\]|(?P<count>\{\d+(?:,\d*)?\})\+|[$^]")
+RUST_SYNTAX = re.compile(
+    r"\\[xu]\{\w+\}|\\.|\[\^?\]?(?:\\.|\[(?:\\.|[^\]\\])*\]|[^\]\\])*\]|(?P<count>\{\d+(?:,\d*)?\})\+|[$^]"
+)
 
 
 def from_rust(pattern: str) -> str:

@@ -28,8 +28,9 @@ def train_bpe(sample: Iterable[pa.Array], vocab_size: int) -> Definition:
 def _chunks(data: np.ndarray, offsets: np.ndarray) -> Iterator[str]:
     """Strings of a size that keeps every core busy, with a NUL wherever no word may reach across."""
     is_space = (data == ord(" ")) | (data - np.uint8(ord("\t")) <= ord("\r") - ord("\t"))
-    # The look-ahead gives the last of several spaces to the word that follows.
+    # The look-ahead gives the last of several spaces to the word that follows, if one does in the same text.
     last_spaces = np.flatnonzero(is_space[:-2] & is_space[1:-1] & ~is_space[2:]) + 1
+    last_spaces = last_spaces[~np.isin(last_spaces + 1, offsets)]
     cuts = np.sort(np.concatenate([offsets, last_spaces, _cuts_in_long_runs(data, is_space)]))
     marked = np.insert(data, cuts, 0)
     marks = cuts + np.arange(len(cuts))

@@ -31,7 +31,9 @@ def train(
             f"{fewest + len(specials)}. Raise it."
         )
     batches = [between_spellings(texts, specials) for texts in sample]
-    size = vocab_size or _default_size(kind, sum(len(string_buffers(texts)[0]) for texts in batches))
+    if not (sample_bytes := sum(len(string_buffers(texts)[0]) for texts in batches)):
+        raise KilnError("The sample has no text to train a tokenizer on. Raise tokenizer.sample_mb, or add data.")
+    size = vocab_size or _default_size(kind, sample_bytes)
     definition = trainer(batches, max(size - len(specials), fewest))
     definition.config["eos_token"] = END_TOKEN
     prepare_for_training(definition, special_tokens)
@@ -53,4 +55,4 @@ def _default_size(kind: str, sample_bytes: int) -> int:
     """Distinct words grow about as the root of the text: 4,096 tokens for 1 MB, and 32,768 from 64 MB on."""
     if kind == "whitespace":
         return 2**16
-    return 2 ** min(max(round(math.log2(4 * math.sqrt(sample_bytes + 1))), 10), 15)
+    return 2 ** min(max(round(math.log2(4 * math.sqrt(sample_bytes))), 10), 15)

@@ -63,8 +63,13 @@ def _choose_file(repo: Repo) -> str:
 def _import_file(path: Path, sidecars: Sidecars, pattern: str | None) -> Imported:
     if path.suffix == ".tiktoken" or holds_ranks(path):
         return import_rank_file(path, sidecars, pattern)
+    imported = _import_complete_file(path, sidecars)
     if pattern:
-        raise KilnError(f"A pattern is only for .tiktoken ranks, and {path} brings its own. Remove the pattern.")
+        imported.notes.append(f"{path.name} says how it splits text, so the pattern is not used.")
+    return imported
+
+
+def _import_complete_file(path: Path, sidecars: Sidecars) -> Imported:
     if path.suffix in (".pkl", ".pickle"):
         return import_pickle(path, sidecars)
     if path.name == MERGES_FILE:

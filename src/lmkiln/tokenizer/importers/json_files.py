@@ -1,6 +1,7 @@
 """The tokenizers library's own formats: tokenizer.json, and vocab.json with merges.txt."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -9,7 +10,7 @@ from lmkiln.errors import KilnError
 from lmkiln.tokenizer.byte_level import spell
 from lmkiln.tokenizer.companions import MERGES_FILE
 from lmkiln.tokenizer.definition import Definition, read_json
-from lmkiln.tokenizer.importers.imported import Imported, Original
+from lmkiln.tokenizer.importers.imported import Encode, Imported, Original
 from lmkiln.tokenizer.importers.sidecars import USUAL_END_TOKENS, Sidecars
 from lmkiln.tokenizer.patterns import cut_spellings
 from lmkiln.tokenizer.special_tokens import FLAGS
@@ -76,13 +77,26 @@ def _import(tokenizer: Tokenizer, sidecars: Sidecars) -> Imported:
         [AddedToken(token["content"], **{flag: token[flag] for flag in FLAGS}) for token in definition.added_tokens]
     )
     tokenizer.encode_special_tokens = True
-
-    def encode(texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-
-    specials = definition.special_ids
-    spelled = zip(specials.items(), encode(list(specials)), strict=True)
-    unknown_id = definition.unknown_id
-    leaking = [text for (text, own), ids in spelled if own in ids and own != unknown_id and len(text) > 1]
-    cut_spellings(definition, dict.fromkeys(leaking, 1))
+    encode = partial(_encode, tokenizer)
+    _keep_spellings_text(definition, encode)
     return Imported(definition, Original("tokenizers", encode, is_foreign=False))
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    try:
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    except Exception as error:  # The library raises nothing more specific.
+        raise KilnError(f"This tokenizer fails on text that it does not know: {error}. Correct its model.") from None
+
+
+def _keep_spellings_text(definition: Definition, encode: Encode) -> None:
+    """A model whose vocabulary lists a special token can find it in a document: within a word, or as a whole one."""
+    specials = {text: own for text, own in definition.special_ids.items() if own != definition.unknown_id}
+
+    def found_in(form: str) -> set[str]:
+        rows = zip(specials, encode([form.format(text) for text in specials]), strict=True)
+        return {text for text, ids in rows if specials[text] in ids and len(text) > 1}
+
+    within_words = found_in("a{}b")
+    cut_spellings(definition, dict.fromkeys(sorted(within_words), 1))
+    cut_spellings(definition, dict.fromkeys(sorted(found_in("{}") - within_words), 1), anchored=True)

@@ -3,18 +3,18 @@
 import io
 import pickle
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from lmkiln.errors import KilnError
+from lmkiln.tokenizer.definition import TokenId
 from lmkiln.tokenizer.importers.imported import Imported
 from lmkiln.tokenizer.importers.sidecars import Sidecars
 from lmkiln.tokenizer.importers.tiktoken_ranks import import_ranks
 from lmkiln.tokenizer.special_tokens import add_tokens, set_frame
 
 START_TOKEN = "<|bos|>"
-TokenId = Annotated[int, Field(ge=0, lt=2**24)]
 
 
 class _State(BaseModel):

@@ -23,19 +23,27 @@ FIRST_PLACEHOLDER = 0xF0000
 def normalizer_of(proto: Any, user_symbols: list[str]) -> Json:
     spec = proto.normalizer_spec
     space = SPACE if spec.escape_whitespaces else " "
-    steps = _character_map_steps(proto, user_symbols) if spec.precompiled_charsmap else []
-    if spec.remove_extra_whitespaces:
-        steps += [_replace_matches(r"\A +|(?<= ) +", ""), _replace_matches(rf"[ {space}]+\z", "")]
-    if spec.add_dummy_prefix:
-        is_suffix = proto.trainer_spec.treat_whitespace_as_suffix
-        dummy = _replace_matches(r"(?m:.)\K\z", " ") if is_suffix else _prepend(" ")
-        # A text that the map empties still gets its dummy space, unless spaces are stripped.
-        steps.insert(len(steps) if spec.remove_extra_whitespaces else 0, dummy)
+    table, mapping = {}, []
+    if spec.precompiled_charsmap:
+        table = dict(sentencepiece.SentencePieceNormalizer(model_proto=proto.SerializeToString()).decompile())
+        mapping = _mapping_steps(table, spec.precompiled_charsmap, user_symbols)
+    is_suffix = spec.add_dummy_prefix and proto.trainer_spec.treat_whitespace_as_suffix
+    dummy = [_replace_matches(r"(?m:.)\K\z", " ") if is_suffix else _prepend(" ")] if spec.add_dummy_prefix else []
+    collapse = _replace_matches(r"\A +(?=[^ ])|(?<= ) +", "")
+    trailing = rf"[ {space}]+\z"
+    if not spec.remove_extra_whitespaces:
+        steps = [*dummy, *mapping]
+    elif is_suffix:
+        # Only a text of nothing but spaces goes without its dummy space.
+        spaces = {" ", *(key for key, value in table.items() if value == " " and key not in user_symbols)}
+        blank = _replace_matches(rf"\A{any_character(spaces)}+\z", "")
+        steps = [blank, *dummy, *mapping, collapse, _replace_matches(trailing, " ")]
+    else:
+        steps = [*mapping, collapse, _replace_matches(trailing, ""), *dummy]
     return {"type": "Sequence", "normalizers": [*steps, _replace(" ", space)]}
 
 
-def _character_map_steps(proto: Any, user_symbols: list[str]) -> list[Json]:
-    table = dict(sentencepiece.SentencePieceNormalizer(model_proto=proto.SerializeToString()).decompile())
+def _mapping_steps(table: dict[str, str], compiled: bytes, user_symbols: list[str]) -> list[Json]:
     sequences = [key for key in table if len(key) > 1]
     followers = any_character({character for key in sequences for character in key[1:]} or "\u0301")
     # A control character ends a grapheme and stops NFC. The text's own copies of `escape` are hidden like any unit.
@@ -58,7 +66,7 @@ def _character_map_steps(proto: Any, user_symbols: list[str]) -> list[Json]:
             for to, keys in sorted(exceptions.items())
         ),
         _replace_matches(f"(?<!{literal(fence)})(?={followers})", gap),
-        {"type": "Precompiled", "precompiled_charsmap": _encoded_map(proto)},
+        {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(compiled).decode()},
         _replace(gap, ""),
         *([{"type": "NFC"}] if sequences else []),
         _replace(fence, ""),
@@ -78,10 +86,6 @@ def _exceptions(table: dict[str, str], user_symbols: list[str], composes: bool) 
 def _mapped_one_by_one(text: str, table: dict[str, str], composes: bool) -> str:
     mapped = "".join([table.get(character, character) for character in text])
     return NFC().normalize_str(mapped) if composes else mapped
-
-
-def _encoded_map(proto: Any) -> str:
-    return base64.b64encode(proto.normalizer_spec.precompiled_charsmap).decode()
 
 
 def _prepend(text: str) -> Json:

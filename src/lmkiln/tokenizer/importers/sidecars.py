@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lmkiln.errors import KilnError
 from lmkiln.tokenizer.companions import CHAT_TEMPLATE_FILE, JSON_SIDECARS
-from lmkiln.tokenizer.definition import CONFIG_FILE, Definition, Json, read_json
+from lmkiln.tokenizer.definition import CONFIG_FILE, Definition, Json, TokenId, read_json
 from lmkiln.tokenizer.special_tokens import add_special_tokens, add_tokens, set_frame
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -102,9 +102,9 @@ def read_sidecars(folder: Path) -> Sidecars:
 def _collect_tokens(sidecars: Sidecars, token_map: Json, added: Json) -> None:
     """Later entries go over earlier ones, in the order in which transformers reads them."""
     settings, tokens = sidecars.settings, sidecars.tokens
-    for content, token_id in TypeAdapter(dict[str, NonNegativeInt]).validate_python(added).items():
+    for content, token_id in TypeAdapter(dict[str, TokenId]).validate_python(added).items():
         tokens[content] = {"content": content, "id": token_id, "special": False}
-    decoder = TypeAdapter(dict[NonNegativeInt, _Token]).validate_python(settings.get("added_tokens_decoder") or {})
+    decoder = TypeAdapter(dict[TokenId, _Token]).validate_python(settings.get("added_tokens_decoder") or {})
     for token_id, token in decoder.items():
         tokens[token.content] = {"id": token_id, "special": False} | token.model_dump(exclude_none=True)
     named = token_map | settings if decoder else settings | token_map
@@ -113,7 +113,7 @@ def _collect_tokens(sidecars: Sidecars, token_map: Json, added: Json) -> None:
     extras = [*_listed(named.get("additional_special_tokens")), *_listed(named.get("extra_special_tokens"))]
     if settings.get("extra_ids"):
         # T5 numbers its sentinels downward from the last id.
-        count = TypeAdapter(NonNegativeInt).validate_python(settings["extra_ids"])
+        count = TypeAdapter(TokenId).validate_python(settings["extra_ids"])
         extras = [*(f"<extra_id_{number}>" for number in reversed(range(count))), *extras]
     for special in [*specials.values(), *map(_as_token, extras)]:
         tokens[special["content"]] = special | tokens.get(special["content"], {}) | {"special": True}

@@ -5,10 +5,13 @@ import re
 from pathlib import Path
 
 import tiktoken
+from pydantic import TypeAdapter
 from tokenizers import Regex
+from tokenizers.normalizers import Replace
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.tokenizer.byte_level import bpe_from_ranks
+from lmkiln.tokenizer.definition import TokenId
 from lmkiln.tokenizer.importers.imported import Imported, Original
 from lmkiln.tokenizer.importers.sidecars import Sidecars
 from lmkiln.tokenizer.patterns import from_rust, split_step
@@ -62,9 +65,11 @@ def import_ranks(path: Path, ranks: dict[bytes, int], pattern: str) -> Imported:
         raise KilnError(f"{path} gives two tokens the same rank. Each needs its own.")
     try:
         engine = tiktoken.Encoding(path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
-        Regex(from_rust(pattern))
+        after_a_dot = Replace(Regex(rf"\.(?:{from_rust(pattern)})"), "")
     except Exception as error:  # tokenizers raises nothing more specific.
         raise KilnError(f"The pattern for {path} is not a regular expression that can be used: {error}") from None
+    if not after_a_dot.normalize_str("."):
+        raise KilnError(f"The pattern for {path} matches empty text, which tiktoken cannot encode. Rewrite it.")
     definition = bpe_from_ranks(ranks)
     if pattern != PATTERNS["gpt2"]:
         steps = [
@@ -80,13 +85,13 @@ def import_ranks(path: Path, ranks: dict[bytes, int], pattern: str) -> Imported:
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
     """Not with tiktoken's reader, which caches a file by its name and would miss a change."""
-    ranks = {}
+    ranks, token_id = {}, TypeAdapter(TokenId).validate_json
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         if not line.strip():
             continue
         try:
             token, rank = line.split()
-            ranks[base64.b64decode(token)] = int(rank)
+            ranks[base64.b64decode(token)] = token_id(rank)
         except ValueError:
             raise KilnError(f"{path}, line {number}: expected a token in base64 and its rank. Correct it.") from None
     return ranks
