@@ -8,10 +8,6 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, Failed, State
-
 from lmkiln.errors import KilnError
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
@@ -67,6 +63,11 @@ def stage_task(name: str, describe: Callable[[Any], str]) -> Callable[[Callable[
 
 
 def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Not at the top: `plan` and `inspect` walk the graph without Prefect, and would wait a second for it.
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
+    from prefect.states import Completed, Failed, State
+
     def run(*inputs: Any) -> State:
         try:
             result = function(*args, **kwargs)

@@ -5,12 +5,16 @@ import os
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
 }
+# torch's threads spin while they wait for each other. When a server takes one of their cores, the default of 300,000
+# turns makes training many times slower.
+SHARING_CORES = {"GOMP_SPINCOUNT": "3000"}
 
 
-def quieten_dependencies() -> None:
-    for name, value in NO_TELEMETRY.items():
+def configure_dependencies() -> None:
+    for name, value in (NO_TELEMETRY | SHARING_CORES).items():
         os.environ.setdefault(name, value)

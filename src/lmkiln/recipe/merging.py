@@ -8,13 +8,17 @@ Settings = dict[str, Any]
 ALTERNATIVES = {
     "train": [{"epochs"}, {"steps"}, {"minutes"}],
     "model": [{"pretrained", "revision"}, {"depth", "architecture", "config"}],
-    "tokenizer": [{"source", "revision"}, {"vocab_size"}],
+    "tokenizer": [{"source", "revision", "pattern"}, {"vocab_size", "sample_mb"}],
+    "data": [{"document"}, {"separator"}],
 }
 # Keys that describe the old value of another key, and go when that changes.
 DEPENDENTS = {
     "data": {"source": {"sha256", "revision", "config", "split"}},
     "model": {"pretrained": {"revision"}},
-    "tokenizer": {"kind": {"source", "revision", "vocab_size"}, "source": {"kind", "revision"}},
+    "tokenizer": {
+        "kind": {"source", "revision", "pattern", "vocab_size", "sample_mb"},
+        "source": {"kind", "revision", "pattern"},
+    },
 }
 # These mappings go to another library as they are, where null is a value.
 FOREIGN = {"model.config"}

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from lmkiln.recipe.section import Section
 
@@ -19,7 +19,7 @@ class Shape(Section):
     """Layers of a model trained from scratch. Sets its width, rates, batch and horizon. By default suits the corpus."""
     architecture: str | None = None
     """The `model_type` of any causal model of transformers. By default qwen3."""
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = Field(default_factory=dict)
     """Values for that architecture's transformers config, over those that the depth sets."""
     context_length: PositiveInt | None = None
     """The most tokens that the model sees at once."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.recipe.merging import Settings
+from lmkiln.recipe.preparation import anchor_cleaner
 
 SOURCE_KEYS = {"data.source", "data.holdout.source"}
 # Here "owner/name" is a Hub repo, unless it is there on disk.
@@ -34,4 +35,6 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return anchor_source(value, folder)
     if isinstance(value, str) and key in REPO_KEYS:
         return anchor_repo(value, folder)
+    if isinstance(value, str) and key == "data.clean":
+        return anchor_cleaner(value, folder)
     return value

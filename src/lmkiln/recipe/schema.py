@@ -1,6 +1,8 @@
 """The recipe as a whole."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 
 from lmkiln.recipe.model import Model
 from lmkiln.recipe.preparation import Preparation
@@ -31,3 +33,8 @@ class Recipe(Section):
     """The horizon, the optimizer and the devices."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How the run's samples are drawn, and the exported model's defaults."""
+
+    @model_validator(mode="after")
+    def _tokenizer_suits_the_model(self) -> Self:
+        self.tokenizer.check_against(self.model)
+        return self

@@ -1,0 +1,48 @@
+"""What a run reports: the object of `--json`, of the Python call and of Prefect's artifact."""
+
+import json
+import logging
+from typing import Any
+
+from prefect.artifacts import create_markdown_artifact
+
+from lmkiln.evaluation.stage import read_samples
+from lmkiln.evaluation.summary_text import summary_text
+from lmkiln.flows.graph import Prepared, Trained
+from lmkiln.tasks.stage_task import Stages
+
+log = logging.getLogger(__name__)
+SUMMARY_ARTIFACT = "summary"
+Summary = dict[str, Any]
+STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register", "publish")
+
+
+def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
+    return {
+        "name": name,
+        "stages": {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in STAGES},
+        "data": {count: data.tokens.counts[count] for count in ("documents", "train_tokens", "holdout_tokens")},
+        "tokenizer_dir": str(data.tokenizer.path),
+    }
+
+
+def summarize_model(trained: Trained) -> Summary:
+    scores, speeds, registered = trained.evaluated.evaluation.counts, trained.weights.counts, trained.registered
+    return {
+        "model_dir": str(trained.evaluated.model.path),
+        "model_version": registered.version,
+        "mlflow_run_id": registered.run_id,
+        "mlflow_url": registered.link,
+        "promoted": registered.promoted,
+        "metrics": {name: scores[name] for name in ("holdout_loss", "holdout_bits_per_byte")}
+        | {name: speeds[name] for name in ("examples_per_second", "tokens_per_second", "train_seconds")},
+        "plan": speeds["plan"],
+        "samples": read_samples(trained.evaluated.evaluation),
+    }
+
+
+def published(summary: Summary) -> Summary:
+    """A deployment's run has no caller to print it."""
+    log.info("%s", summary_text(summary), extra={"only_for_prefect": True})
+    create_markdown_artifact(f"```json\n{json.dumps(summary, indent=1)}\n```", key=SUMMARY_ARTIFACT)
+    return summary

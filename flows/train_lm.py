@@ -1,0 +1,38 @@
+"""The main flow."""
+
+from typing import Any
+
+from prefect import flow
+
+from lmkiln.flows.graph import prepare_tokens, train_model
+from lmkiln.flows.reporting import reported
+from lmkiln.flows.summary import Summary, published, summarize_data, summarize_model
+from lmkiln.flows.ways_out import offering_other_data
+from lmkiln.recipe.loading import load_recipe
+from lmkiln.recipe.model import Model
+from lmkiln.tasks.stage_task import recording_stages
+
+
+@flow(name="train-lm", persist_result=False)
+@reported
+def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> Summary:
+    """Train, evaluate and register the model that a recipe describes.
+
+    Args:
+        recipe: A YAML file or a built-in name, or several to merge from left to right.
+        overrides: Dotted keys over the recipe, such as {"train.steps": 100}.
+    """
+    spec = load_recipe(recipe, overrides)
+    check_architecture(spec.model)
+    with recording_stages() as stages, offering_other_data(spec):
+        data = prepare_tokens(spec)
+        trained = train_model(spec, data)
+    return published(summarize_data(spec.name, stages, data) | summarize_model(trained))
+
+
+def check_architecture(model: Model) -> None:
+    """Only transformers knows its names, and it is slow to import, so the recipe's own validation cannot ask."""
+    if model.architecture or model.config:
+        from lmkiln.models.configuring import DEFAULT_ARCHITECTURE, config_class
+
+        config_class(model.architecture or DEFAULT_ARCHITECTURE, model.config)

@@ -1,0 +1,32 @@
+# `lmkiln up` applies these. Each sets only `recipe`, since Prefect replaces `overrides` whole.
+name: lmkiln
+
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: "{{ $PWD }}"
+
+definitions:
+  train: &train
+    entrypoint: lmkiln.flows.train_lm.train_lm
+    work_pool: {name: lmkiln}
+
+deployments:
+  - <<: *train
+    name: demo
+    description: The coco graph on synthetic captions, with a tiny model.
+    parameters: {recipe: demo}
+
+  - <<: *train
+    name: coco
+    description: Fine-tunes GPT-2 on COCO captions, conditioned on three quality scores.
+    parameters: {recipe: coco}
+
+  - <<: *train
+    name: coco-captions
+    description: Fine-tunes GPT-2 on the official COCO captions, which have no scores.
+    parameters: {recipe: coco-captions}
+
+  - name: default
+    description: Converts a tokenizer to a verified tokenizer.json. Needs `source` and `out`.
+    entrypoint: lmkiln.flows.convert_tokenizer.convert_tokenizer
+    work_pool: {name: lmkiln}

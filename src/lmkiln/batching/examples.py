@@ -1,0 +1,46 @@
+"""Examples side by side in one matrix, so that laying them out needs no loop over them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+Example = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Each row's `inputs[t]` predicts `targets[t]`. -1 stands where there is no input, or nothing to learn."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> Self:
+        """From pairs of token ids and loss mask."""
+        lengths = np.array([len(ids) for ids, _ in examples], dtype=np.int64)
+        present = np.arange(lengths.max(initial=2)) < lengths[:, None]
+        ids, learned = np.full(present.shape, -1, np.int32), np.zeros(present.shape, bool)
+        if examples:
+            ids[present] = np.concatenate([example[0] for example in examples])
+            learned[present] = np.concatenate([example[1] for example in examples])
+        # What follows the last token with loss is an input to nothing.
+        needed = np.logical_or.accumulate(learned[:, :0:-1], axis=1)[:, ::-1]
+        return cls(np.where(needed, ids[:, :-1], -1), np.where(learned[:, 1:], ids[:, 1:], -1))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        inputs = self.inputs[rows]
+        width = (inputs >= 0).sum(axis=1).max(initial=1)
+        return type(self)(inputs[:, :width], self.targets[rows][:, :width])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return (self.inputs >= 0).sum(axis=1)
+
+    @property
+    def supervised(self) -> int:
+        return int((self.targets >= 0).sum())

@@ -1,0 +1,51 @@
+"""The part of the holdout that is scored, cut to a model's context."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmkiln.batching.examples import Example, Examples
+from lmkiln.corpus.tokens import Tokens
+from lmkiln.errors import KilnError
+
+SCORED_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    examples: Examples
+    text_bytes: float
+
+    def scores(self, summed_loss: float) -> dict[str, float]:
+        return {
+            "holdout_loss": summed_loss / self.examples.supervised,
+            "holdout_bits_per_byte": summed_loss / math.log(2) / self.text_bytes,
+        }
+
+
+def held_out_text(holdout: Tokens, context_length: int, most_bytes: int = SCORED_BYTES) -> HeldOutText:
+    """Those with the lowest hashes, so that the choice depends on neither the order nor the tokenizer."""
+    windows: list[Example] = []
+    text_bytes = 0.0
+    for number in np.argsort(holdout.hashes, kind="stable").tolist():
+        ids, loss_mask = holdout.example(number)
+        size = int(holdout.text_bytes[number])
+        # A whole book must not fill the sample alone.
+        length = context_length + 1 if holdout.prompted else max(2, int(len(ids) * most_bytes / 8 / max(size, 1)))
+        text_bytes += size * loss_mask[:length].sum() / loss_mask.sum()
+        windows += _windows(ids[:length], loss_mask[:length], holdout.opening_id, context_length)
+        if text_bytes >= most_bytes:
+            break
+    if not text_bytes:
+        raise KilnError(f"The prompts alone fill the {context_length} tokens of model.context_length. Raise it.")
+    return HeldOutText(Examples.of(windows), text_bytes)
+
+
+def _windows(ids: np.ndarray, loss_mask: np.ndarray, opening_id: int, context_length: int) -> Iterator[Example]:
+    """They overlap by a token, so that each is predicted once."""
+    if loss_mask[0]:
+        ids, loss_mask = np.insert(ids, 0, opening_id), np.insert(loss_mask, 0, False)
+    for start in range(0, len(ids) - 1, context_length):
+        yield ids[start : start + context_length + 1], loss_mask[start : start + context_length + 1]

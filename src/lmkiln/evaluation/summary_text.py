@@ -1,0 +1,43 @@
+"""A run's summary in words."""
+
+import shlex
+from typing import Any
+
+from lmkiln.evaluation.stage import sample_line
+
+SAMPLES_SHOWN = 6
+SAMPLE_CHARACTERS = 200
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    data = summary["data"]
+    if "metrics" not in summary:
+        sizes = "{documents:,} documents: {train_tokens:,} tokens to train on, {holdout_tokens:,} held out".format(
+            **data
+        )
+        return f"{sizes}\nTokenizer: {summary['tokenizer_dir']}"
+    metrics, samples = summary["metrics"], summary["samples"]
+    spread = (
+        sorted({number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN)})
+        if samples
+        else []
+    )
+    conditions = [
+        word
+        for name, level in (samples[-1]["conditions"] if samples else {}).items()
+        for word in ("--condition", f"{name}={level}")
+    ]
+    lines = [
+        "Samples:",
+        *(f"  {_one_line(sample_line(samples[number]))}" for number in spread),
+        f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
+        f"Model:  {summary['model_dir']}",
+        f"MLflow: {summary['mlflow_url']}",
+        f"Try it: lmkiln generate {summary['name']}@{summary['model_version']} {shlex.join(conditions)}".rstrip(),
+    ]
+    return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    """A model may write anything, also what a terminal would obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:SAMPLE_CHARACTERS])

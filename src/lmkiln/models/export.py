@@ -1,0 +1,46 @@
+"""The folder that users get: an ordinary transformers model, with its tokenizer, template and sampling defaults."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lmkiln.recipe.sampling import Sampling
+from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.stage import stage
+
+
+@stage("export", version=1)
+def exported_model(
+    weights: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, *, out: Path
+) -> Counts:
+    end_id = tokens.counts["end_id"]
+    special_ids = {"bos_token_id": tokens.counts["opening_id"], "eos_token_id": end_id}
+    for source in (*weights.path.iterdir(), *tokenizer.path.iterdir(), tokens.path / "lmkiln.json"):
+        if source.suffix == ".safetensors":
+            os.link(source, out / source.name)
+        else:
+            shutil.copyfile(source, out / source.name)
+    _write_json(out / "config.json", json.loads((out / "config.json").read_bytes()) | special_ids)
+    _write_json(out / "generation_config.json", generation_options(sampling, end_id) | special_ids)
+    return {"context_length": weights.counts["plan"]["context_length"]}
+
+
+def generation_options(sampling: Sampling, end_id: int) -> dict[str, Any]:
+    """In transformers' words, which has no temperature of zero."""
+    drawn = sampling.temperature > 0
+    options = sampling.model_dump(exclude=set() if drawn else {"temperature", "top_k", "top_p"})
+    return options | {"do_sample": drawn, "eos_token_id": end_id, "pad_token_id": end_id}
+
+
+def saved_sampling(folder: Path) -> Sampling:
+    """A model's own defaults, where it has any."""
+    path = folder / "generation_config.json"
+    saved = json.loads(path.read_bytes()) if path.exists() else {}
+    given = {name: saved[name] for name in Sampling.model_fields if saved.get(name) is not None}
+    return Sampling(**given | ({"temperature": 0} if saved.get("do_sample") is False else {}))
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

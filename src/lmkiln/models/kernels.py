@@ -1,0 +1,35 @@
+"""Faster ways to compute the same model. None of them shows in its config or its weights."""
+
+import torch
+from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
+
+
+def fuse_activations(model: PreTrainedModel) -> None:
+    """GPT-2 spells its GELU out in eight passes over memory. torch has the same formula as one."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, torch.nn.GELU(approximate="tanh"))
+
+
+def narrow_residual_stream(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Under autocast the stream between layers keeps the embeddings' fp32, which doubles most memory traffic."""
+
+    def narrow(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+        return output.to(dtype) if torch.is_autocast_enabled(output.device.type) else output
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.register_forward_hook(narrow)
+
+
+def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """The repeated blocks: the list of modules that holds the most weights."""
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return list(max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=[]))
+
+
+def compile_layers(model: PreTrainedModel, shapes_vary: bool) -> None:
+    """The layers share one compiled graph, so compiling takes as long for forty as for one."""
+    for layer in layers(model):
+        layer.compile(dynamic=shapes_vary)

@@ -1,0 +1,46 @@
+"""The part that each weight plays, which decides how it starts and how it is updated."""
+
+from typing import Literal
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+Role = Literal["matrix", "embedding", "head", "other"]
+READS_THE_STREAM = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+WRITES_THE_STREAM = ("o_proj", "down_proj", "c_proj")
+
+
+def parameter_roles(model: PreTrainedModel) -> dict[torch.Tensor, Role]:
+    roles: dict[torch.Tensor, Role] = dict.fromkeys(model.parameters(), "other")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            roles[module.weight] = "matrix"
+        elif isinstance(module, torch.nn.Embedding):
+            roles[module.weight] = "embedding"
+    roles[model.get_output_embeddings().weight] = "head"
+    return roles
+
+
+@torch.no_grad()
+def start_for_muon(model: PreTrainedModel) -> None:
+    """Every layer starts as the identity and the head as a uniform guess, so high rates need no warm-up."""
+    head = model.get_output_embeddings().weight
+    if head is model.get_input_embeddings().weight:
+        return
+    head.zero_()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.weight.normal_()
+        elif name.endswith(WRITES_THE_STREAM):
+            module.weight.zero_()
+        elif name.endswith(READS_THE_STREAM) and isinstance(module, torch.nn.Linear):
+            module.weight.normal_(std=module.in_features**-0.5)
+
+
+def flops_per_token(model: PreTrainedModel, attended: float) -> float:
+    """Forward and backward, counted as PaLM and nanochat do: 6 for each weight, and the full square of attention."""
+    weights = sum(weight.numel() for weight, role in parameter_roles(model).items() if role in ("matrix", "head"))
+    config = model.config
+    attends = hasattr(config, "num_attention_heads")
+    return 6 * weights + (12 * config.num_hidden_layers * config.hidden_size * attended if attends else 0)

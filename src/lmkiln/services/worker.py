@@ -1,0 +1,44 @@
+"""The work pool, the deployments, and the worker that runs them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from lmkiln.errors import KilnError
+from lmkiln.home import home_folder
+from lmkiln.services.addresses import prefect_api, prefect_is_external
+from lmkiln.services.prefect_server import client_settings
+from lmkiln.services.processes import Service
+
+WORKER = Service("worker")
+POOL = "lmkiln"
+PREFECT_COMMAND = [sys.executable, "-P", "-m", "prefect"]
+
+
+def prefect_environment(project: Path) -> dict[str, str]:
+    """For `prefect` commands of ours. On someone else's server they need the user's own credentials."""
+    own = {"PREFECT_API_URL": prefect_api()} if prefect_is_external() else client_settings(prefect_api())
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    return own | {"LMKILN_HOME": str(home_folder()), "PWD": str(project), "PATH": path}
+
+
+def start_worker(project: Path) -> None:
+    """It creates its pool if there is none."""
+    command = [*PREFECT_COMMAND, "--no-prompt", "worker", "start", "--pool", POOL, "--type", "process"]
+    # By default a run waits up to ten seconds to be noticed.
+    WORKER.start(command, {"PREFECT_WORKER_QUERY_SECONDS": "1"} | prefect_environment(project), project)
+
+
+def has_started() -> bool:
+    return "started!" in WORKER.log.read_text(errors="replace")
+
+
+def apply_deployments(project: Path) -> None:
+    command = [*PREFECT_COMMAND, "--no-prompt", "deploy", "--all"]
+    done = subprocess.run(
+        command, cwd=project, env=os.environ | prefect_environment(project), capture_output=True, text=True
+    )
+    if done.returncode:
+        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
+        raise KilnError(f"Prefect refused the deployments of {project / 'prefect.yaml'}:\n{tail}")

@@ -1,0 +1,84 @@
+"""A checkpoint is an artifact under its training key and step. It is the same for any number of ranks."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from lmkiln.errors import KilnError
+from lmkiln.store.artifact import Counts
+from lmkiln.store.folder import open_store
+from lmkiln.training.events import Event
+from lmkiln.training.kept import checkpoint_key, checkpoint_keys, prune_checkpoints
+from lmkiln.training.shards import own_part, own_part_of, whole
+from lmkiln.training.trainer import Trainer
+
+CHECKPOINT_FORMAT = 1
+KEPT = 2
+Weights = dict[str, torch.Tensor]
+
+
+@dataclass
+class Standing:
+    """How far a run has come. The order of the data and the rate follow from the step."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0
+    best_step: int = 0
+    best_loss: float | None = None
+    scores_since_best: int = 0
+    history: list[Event] = field(default_factory=list)
+
+
+def copy_weights(trainer: Trainer) -> Weights:
+    return _gather(trainer, dict(trainer.model.named_parameters()), copy=True)
+
+
+def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights) -> None:
+    state = _gather(trainer, _live_state(trainer), copy=False)
+
+    def write(out: Path) -> Counts:
+        save_file(state, out / "state.safetensors")
+        if standing.best_step != standing.step:
+            save_file(best, out / "best.safetensors")
+        return {"format": CHECKPOINT_FORMAT, "standing": asdict(standing)}
+
+    if trainer.ranks.leads:
+        key = checkpoint_key(trainer.job.key, standing.step)
+        open_store().find_or_build("checkpoint", key, {"training": trainer.job.key, "step": standing.step}, write)
+        prune_checkpoints(trainer.job.key, keep=KEPT)
+
+
+@torch.no_grad()
+def resume(trainer: Trainer) -> tuple[Standing, Weights]:
+    """Load the newest checkpoint that is whole. Without one, the run stands at its start."""
+    store = open_store()
+    whole_ones = filter(None, (store.find("checkpoint", key) for key in reversed(checkpoint_keys(trainer.job.key))))
+    if not (checkpoint := next(whole_ones, None)):
+        return Standing(), {}
+    if checkpoint.counts["format"] > CHECKPOINT_FORMAT:
+        raise KilnError(f"{checkpoint.path} was written by a newer lmkiln. Upgrade to resume from it.")
+    with safe_open(checkpoint.path / "state.safetensors", "pt") as saved:
+        for name, tensor in _live_state(trainer).items():
+            own_part(tensor).copy_(own_part_of(saved.get_tensor(name), tensor))
+    standing = Standing(**checkpoint.counts["standing"])
+    return standing, copy_weights(trainer) if standing.best_step == standing.step else load_file(
+        checkpoint.path / "best.safetensors"
+    )
+
+
+def _live_state(trainer: Trainer) -> Weights:
+    state = {"loss_scale": trainer.loss_scale}
+    for name, weight in trainer.model.named_parameters():
+        state[f"weight/{name}"] = weight
+        state |= {f"{kind}/{name}": tensor for kind, tensor in trainer.optimizer.state[weight].items()}
+    return state
+
+
+def _gather(trainer: Trainer, tensors: Weights, copy: bool) -> Weights:
+    """Every rank takes part, and the first keeps the result."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.to("cpu", copy=copy).contiguous() for name, tensor in gathered if trainer.ranks.leads}

@@ -1,0 +1,120 @@
+"""Runs a job in a child process, and again with smaller passes when memory runs out. It never imports torch."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from lmkiln.errors import KilnError
+from lmkiln.lifeline import owned_environment
+from lmkiln.recipe.training import Execution
+from lmkiln.store.artifact import Counts
+from lmkiln.training.events import Event
+from lmkiln.training.job import Job
+
+Listener = Callable[[Event], None]
+SECONDS_TO_SAVE = 25
+SMALLEST_PASS = 64
+# glibc hands large blocks back at once, and each step would then fault all its tensors in again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**26)}
+
+
+def launch(job: Job, listen: Listener) -> Counts:
+    while True:
+        last = _run_child(job, listen)
+        if "done" in last:
+            return last["done"]["counts"]
+        if "out_of_memory" not in last:
+            raise KilnError(last["error"]["text"])
+        tokens = last.get("start", {}).get("micro_batch_tokens", 0)
+        if tokens <= SMALLEST_PASS:
+            raise KilnError(
+                "Memory ran out, and smaller passes would not help. Try a smaller model or model.context_length, "
+                "train.activation_checkpointing=true, or train.sharding=fsdp on several GPUs."
+            )
+        listen({"kind": "note", "text": f"Memory ran out. Going on with train.micro_batch_tokens={tokens // 2}."})
+        job = job.model_copy(update={"halvings": job.halvings + 1})
+
+
+def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
+    """Gives the last event of each kind."""
+    last: dict[str, Event] = {}
+    kills_before = _kills_for_memory()
+    with (
+        tempfile.NamedTemporaryFile("w", suffix=".json") as job_file,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+    ):
+        print(job.model_dump_json(), file=job_file, flush=True)
+        command, settings = _command(_process_count(job.execution))
+        environment = KEEP_FREED_MEMORY | owned_environment(**settings)
+        with subprocess.Popen(
+            [*command, job_file.name], stdout=subprocess.PIPE, stderr=log, env=environment, text=True
+        ) as child:
+            try:
+                for event in (
+                    json.loads(line) for line in child.stdout or [] if line.startswith("{") and line.endswith("\n")
+                ):
+                    last[event["kind"]] = event
+                    listen(event)
+            except BaseException:
+                _stop(child)
+                raise
+        if not last.keys() & {"done", "error", "out_of_memory"}:
+            log.seek(0)
+            last |= _explain_death(child.returncode, log.read(), _kills_for_memory() > kills_before)
+    return last
+
+
+def _explain_death(code: int, log: str, killed_for_memory: bool) -> dict[str, Event]:
+    if killed_for_memory:
+        return {"out_of_memory": {}}
+    cause = f"was killed by signal {-code}" if code < 0 else f"failed with code {code}"
+    tail = "\n".join(log.splitlines()[-60:])
+    return {"error": {"text": f"The training process {cause}. The same command resumes it.\n{tail}".strip()}}
+
+
+def _stop(child: subprocess.Popen[str]) -> None:
+    child.terminate()
+    try:
+        child.communicate(timeout=SECONDS_TO_SAVE)
+    finally:
+        child.kill()
+
+
+def _command(processes: int) -> tuple[list[str], dict[str, str]]:
+    # -P keeps the working folder's own modules from standing in for ours.
+    if processes == 1:
+        return [sys.executable, "-P", "-m", "lmkiln.training"], {}
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // processes))
+    loopback = os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return [*torchrun, "-m", "lmkiln.training"], {
+        "OMP_NUM_THREADS": threads,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "PYTHONSAFEPATH": "1",
+    }
+
+
+def _process_count(execution: Execution) -> int:
+    if execution.processes != "auto":
+        return execution.processes
+    if execution.device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):
+        return 1
+    if subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout.count("\n") < 2:
+        return 1
+    # Only torch knows which of them it may use.
+    asking = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return max(1, int(subprocess.run(asking, capture_output=True, check=True).stdout))
+
+
+def _kills_for_memory() -> int:
+    """Linux ends a process that takes too much without a word, but counts it."""
+    counters = Path("/proc/vmstat")
+    found = re.search(r"^oom_kill (\d+)", counters.read_text(), re.MULTILINE) if counters.exists() else None
+    return int(found[1]) if found else 0

@@ -1,0 +1,128 @@
+"""The rules that turn a recipe's silences into numbers. docs/training.md states them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lmkiln.batching.order import TrainingSet
+from lmkiln.corpus.tokens import Tokens
+from lmkiln.errors import KilnError
+from lmkiln.models.building import context_limit, load_config
+from lmkiln.models.configuring import DEFAULT_ARCHITECTURE, config_values, matrix_parameters
+from lmkiln.recipe.training import Learning
+from lmkiln.training.hardware import Hardware
+from lmkiln.training.job import Job, Plan
+
+TOKENS_PER_PARAMETER = 20
+MOST_EPOCHS = 4
+DEFAULT_MINUTES = 30
+FINE_TUNING = {"epochs": 1, "batch_size": 32, "context_length": 1024}
+MOST_EVALUATIONS = 20
+
+
+def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str], None]) -> Plan:
+    """With `minutes`, the steps are a first guess, for `with_steps` to replace."""
+    learning = job.learning
+    shape = _pretrained_shape(job) if job.pretrained else _new_shape(job, tokens, hardware)
+    data = TrainingSet(tokens, shape["context_length"])
+    example_tokens = float(tokens.lengths.sum()) / len(data)
+    examples = _horizon_tokens(job, shape["depth"], tokens, hardware) / example_tokens
+    batch_size = learning.batch_size or _batch_size(job, examples, example_tokens)
+    steps = learning.steps or math.ceil(round(examples / batch_size, 6))
+    optimizer = learning.optimizer or ("adamw" if job.pretrained else "muon")
+    plan = Plan(
+        **shape,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        lr=learning.lr or _rate(job, optimizer, shape["depth"], batch_size * example_tokens),
+        weight_decay=0 if learning.weight_decay is None else learning.weight_decay,
+        schedule=learning.schedule or ("cosine" if job.pretrained else "wind_down"),
+        precision=hardware.best_precision if learning.precision == "auto" else learning.precision,
+        steps=0,
+        warmup=0,
+        evaluate_every=0,
+    )
+    return with_steps(plan, job, steps, (lambda _: None) if learning.minutes else note)
+
+
+def with_steps(plan: Plan, job: Job, steps: int, note: Callable[[str], None]) -> Plan:
+    starts_at_zero = plan.optimizer == "muon" and not job.pretrained
+    warmup = _warmup_steps(job.learning, steps, "0%" if starts_at_zero else "5%")
+    if warmup > steps / 2:
+        note(f"A warm-up of {warmup:,} steps is over half of the {steps:,}, so it is shortened to {steps // 10:,}.")
+        warmup = steps // 10
+    evaluations = min(MOST_EVALUATIONS, max(2, steps // 200))
+    every = job.learning.evaluate_every or math.ceil(steps / evaluations)
+    return plan.model_copy(update={"steps": steps, "warmup": warmup, "evaluate_every": every})
+
+
+def _warmup_steps(learning: Learning, steps: int, default: str) -> int:
+    asked = default if learning.warmup is None else learning.warmup
+    return asked if isinstance(asked, int) else round(steps * float(asked.rstrip("%")) / 100)
+
+
+def _pretrained_shape(job: Job) -> dict[str, Any]:
+    assert job.pretrained
+    config = load_config(job.pretrained)
+    limit, asked = context_limit(config), job.shape.context_length
+    if limit and asked and asked > limit:
+        raise KilnError(f"model.context_length is {asked}, but the pretrained model has only {limit} positions.")
+    context_length = asked or min(limit or math.inf, FINE_TUNING["context_length"])
+    return {
+        "architecture": config.model_type,
+        "depth": config.num_hidden_layers,
+        "config": {},
+        "context_length": context_length,
+    }
+
+
+def _new_shape(job: Job, tokens: Tokens, hardware: Hardware) -> dict[str, Any]:
+    shape = job.shape
+    architecture = shape.architecture or DEFAULT_ARCHITECTURE
+    depth = shape.depth or _depth(job, tokens, hardware)
+    context_length = shape.context_length or _context_length(depth, tokens)
+    config = config_values(architecture, depth, context_length, shape.config)
+    return {"architecture": architecture, "depth": depth, "config": config, "context_length": context_length}
+
+
+def _depth(job: Job, tokens: Tokens, hardware: Hardware) -> int:
+    """The deepest model that both the corpus and the time can feed."""
+    flops = (job.learning.minutes or DEFAULT_MINUTES) * 60 * hardware.usual_flops
+
+    def is_fed(depth: int) -> bool:
+        parameters = matrix_parameters(depth, tokens.vocab_size)
+        available = min(MOST_EPOCHS * int(tokens.lengths.sum()), flops / (6 * parameters))
+        return available >= TOKENS_PER_PARAMETER / 4 * parameters
+
+    return max(filter(is_fed, range(2, 65, 2)), default=2)
+
+
+def _context_length(depth: int, tokens: Tokens) -> int:
+    if tokens.prompted:
+        return min(2048, 1 << max(6, int(tokens.lengths.max()).bit_length()))
+    return 256 if depth <= 6 else 512 if depth <= 8 else 1024 if depth <= 10 else 2048
+
+
+def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) -> float:
+    learning, corpus = job.learning, float(tokens.lengths.sum())
+    if learning.epochs or job.pretrained:
+        return (learning.epochs or FINE_TUNING["epochs"]) * corpus
+    parameters = matrix_parameters(depth, tokens.vocab_size)
+    affordable = (learning.minutes or DEFAULT_MINUTES) * 60 * hardware.usual_flops / (6 * parameters)
+    if learning.minutes:
+        return affordable
+    # A depth that the recipe names gets its full horizon, however long that takes.
+    return min(TOKENS_PER_PARAMETER * parameters, MOST_EPOCHS * corpus, math.inf if job.shape.depth else affordable)
+
+
+def _batch_size(job: Job, examples: float, example_tokens: float) -> int:
+    if job.pretrained:
+        return FINE_TUNING["batch_size"]
+    step_tokens = 4096 * (examples * example_tokens / 2e6) ** 0.5
+    return 2 ** max(2, round(math.log2(step_tokens / example_tokens)))
+
+
+def _rate(job: Job, optimizer: str, depth: int, step_tokens: float) -> float:
+    if job.pretrained:
+        return 1e-4 if optimizer == "adamw" else 1e-3
+    return 0.02 if optimizer == "muon" else 8e-3 / max(depth, 4)

@@ -1,0 +1,105 @@
+"""One rank's work on a job, from the plan to the saved model."""
+
+from pathlib import Path
+from threading import Event as Flag
+
+from lmkiln.corpus.tokens import Tokens, open_tokens
+from lmkiln.errors import KilnError
+from lmkiln.store.artifact import Counts
+from lmkiln.store.folder import open_store
+from lmkiln.training.events import Events
+from lmkiln.training.hardware import Hardware
+from lmkiln.training.job import Job, Plan
+from lmkiln.training.loop import Loop
+from lmkiln.training.pace import expectation
+from lmkiln.training.planning import make_plan, with_steps
+from lmkiln.training.ranks import Ranks
+from lmkiln.training.review import Review
+from lmkiln.training.timing import steps_in
+from lmkiln.training.trainer import Trainer
+
+
+def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
+    if not (artifact := open_store().find(*job.tokens)):
+        raise KilnError("The tokens have gone from the store, or are damaged. Run the same command again.")
+    tokens, holdout = open_tokens(artifact, "train"), open_tokens(artifact, "holdout")
+    plan = _stored_plan(job) or _store_plan(job, _new_plan(job, tokens, ranks, events), ranks)
+    trainer = Trainer(job, plan, tokens, ranks)
+    loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
+    _announce(trainer, events, loop.standing.step)
+    standing, best = loop.run()
+    if ranks.leads:
+        trainer.model.save_pretrained(job.out, state_dict=best)
+    return {
+        "plan": plan.model_dump(),
+        "device": trainer.hardware.name,
+        "steps": standing.step,
+        "best_step": standing.best_step,
+        "too_long": trainer.data.too_long,
+        "train_seconds": standing.seconds,
+        "examples_per_second": standing.step * plan.batch_size / standing.seconds,
+        "tokens_per_second": standing.tokens / standing.seconds,
+        "history": standing.history,
+    }
+
+
+def _stored_plan(job: Job) -> Plan | None:
+    stored = open_store().find("job", job.key)
+    return Plan.model_validate_json((stored.path / "plan.json").read_bytes()) if stored else None
+
+
+def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
+    plan = make_plan(job, tokens, Hardware(ranks.device, ranks.count), events.note)
+    if not job.learning.minutes:
+        return plan
+    events.note(f"Timing a few steps, to fit {job.learning.minutes:g} minutes.")
+    steps = steps_in(job.learning.minutes * 60, Trainer(job, plan, tokens, ranks))
+    return with_steps(plan, job, steps, events.note)
+
+
+def _store_plan(job: Job, plan: Plan, ranks: Ranks) -> Plan:
+    def write(out: Path) -> Counts:
+        (out / "plan.json").write_text(plan.model_dump_json(indent=1))
+        return {}
+
+    # Also keeps the plan from appearing before every rank has looked for it.
+    plan = ranks.from_leader(plan)
+    if ranks.leads:
+        open_store().find_or_build("job", job.key, job.inputs, write)
+    return plan
+
+
+def _announce(trainer: Trainer, events: Events, step: int) -> None:
+    plan, data, model = trainer.plan, trainer.data, trainer.model
+    if step:
+        events.note(f"Resuming from the checkpoint of step {step:,}.")
+    else:
+        events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": model.num_parameters()})
+    unit = "examples" if data.tokens.prompted else "rows"
+    path = (
+        f"padded rows, since {trainer.obstacle}"
+        if trainer.obstacle
+        else "shared prefixes"
+        if data.tokens.prompted
+        else "packed rows"
+    )
+    events.note(
+        f"Training {plan.architecture} ({model.num_parameters() / 1e6:,.1f}M parameters, depth {plan.depth}, width "
+        f"{model.config.hidden_size}, context {plan.context_length}) on {trainer.hardware.name} in {plan.precision}, "
+        f"with {path}."
+    )
+    events.note(
+        f"{plan.steps:,} steps of {plan.batch_size:,} {unit} ({plan.steps * plan.batch_size / len(data):.2f} epochs): "
+        f"{plan.optimizer} at {plan.lr:.3g}, {plan.warmup:,} steps of warm-up, {plan.schedule}, "
+        f"weight decay {plan.weight_decay:.3g}."
+    )
+    if data.too_long:
+        events.note(
+            f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
+            f"token. model.context_length={data.tokens.lengths.max() - 1} would hold them all."
+        )
+    if trainer.compiled:
+        events.note(
+            expectation("Compiling first. At this device's usual rate, training takes about", trainer.expected_seconds)
+        )
+    events.emit("start", step=step, steps=plan.steps, micro_batch_tokens=trainer.layout.micro_batch_tokens)

@@ -1,0 +1,65 @@
+"""The train stage: from tokens and settings to the weights that scored best."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmkiln.models.files import fetch_model
+from lmkiln.recipe.model import Shape
+from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.training import Execution, Learning
+from lmkiln.sources.repos import Repo
+from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.folder import open_store
+from lmkiln.store.keys import Unhashed
+from lmkiln.store.stage import stage
+from lmkiln.training.job import Job
+from lmkiln.training.kept import prune_checkpoints
+from lmkiln.training.launcher import Listener, launch
+from lmkiln.training.watching import watching
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a run needs that cannot change its weights."""
+
+    key: str
+    execution: Execution
+    sampling: Sampling
+    listen: Listener
+
+
+@stage("train", version=1)
+def trained_weights(
+    tokens: Artifact,
+    tokenizer: Artifact,
+    pretrained: Repo | None,
+    model: Shape,
+    train: Learning,
+    surroundings: Unhashed[Surroundings],
+    *,
+    out: Path,
+) -> Counts:
+    from lmkiln.corpus.tokens import require_holdout
+
+    require_holdout(tokens)
+    around = surroundings.value
+    job = Job(
+        key=around.key,
+        inputs={"tokens": tokens.checksum, "tokenizer": tokenizer.checksum},
+        tokens=(tokens.stage, tokens.key),
+        tokenizer=tokenizer.path,
+        pretrained=fetch_model(pretrained) if pretrained else None,
+        shape=model,
+        learning=train,
+        execution=around.execution,
+        sampling=around.sampling,
+        out=out,
+    )
+    with watching(around.listen) as listen:
+        return launch(job, listen)
+
+
+def forget_checkpoints(weights: Artifact) -> None:
+    """Once the weights are stored, nothing will resume from them."""
+    prune_checkpoints(weights.key, keep=0)
+    open_store().remove("job", weights.key)

@@ -1,0 +1,134 @@
+"""A model, its optimizer, and one optimizer step. Nothing in a step waits for a GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from lmkiln.batching.batch import Batch
+from lmkiln.batching.order import TrainingSet
+from lmkiln.corpus.tokens import Tokens
+from lmkiln.errors import KilnError
+from lmkiln.models.building import fit_vocabulary, load_model, new_model
+from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream
+from lmkiln.models.loss import SummedLoss
+from lmkiln.models.parameters import flops_per_token, parameter_roles, start_for_muon
+from lmkiln.models.probe import fast_path_obstacle
+from lmkiln.training.hardware import DTYPES, Hardware
+from lmkiln.training.job import Job, Plan
+from lmkiln.training.optimizer import Optimizer
+from lmkiln.training.ranks import Ranks
+from lmkiln.training.schedule import rate_share
+from lmkiln.training.shards import whole
+from lmkiln.training.tuning import micro_batch_tokens, should_compile
+
+
+@dataclass(frozen=True)
+class Work:
+    """This rank's passes of one step, and the counts of the whole step."""
+
+    index: int
+    batches: list[Batch]
+    supervised: int
+    tokens: int
+
+
+class Trainer:
+    def __init__(self, job: Job, plan: Plan, tokens: Tokens, ranks: Ranks) -> None:
+        self.job, self.plan, self.ranks = job, plan, ranks
+        self.hardware = Hardware(ranks.device, ranks.count)
+        self.data = TrainingSet(tokens, plan.context_length)
+        self.model = _first_model(job, plan, tokens.vocab_size).to(ranks.device)
+        self.obstacle = fast_path_obstacle(self.model, self.data.longest)
+        if plan.optimizer == "muon" and not job.pretrained:
+            start_for_muon(self.model)
+        self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
+        pass_tokens = micro_batch_tokens(job, plan, self.model, self.loss.fast, self.hardware)
+        self.layout = self.loss.layout(tokens.prompted, pass_tokens)
+        self.flops_per_token = flops_per_token(self.model, attended=self.data.longest)
+        self.expected_seconds = self._expected_seconds()
+        self.compiled = should_compile(job, self.hardware, self.loss.fast, self.expected_seconds)
+        self._speed_up()
+        self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding)
+        self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=bool(job.pretrained))
+        # fp16 has too little range for small gradients, so its loss is scaled up as far as they stay finite.
+        self.loss_scale = torch.tensor(2.0**16 if plan.precision == "fp16" else 1.0, device=ranks.device)
+
+    def prepare(self, index: int) -> Work:
+        examples = self.data.step(index, self.plan.batch_size, self.job.learning.seed)
+        batches = self.layout.micro_batches(examples, self.ranks.rank, self.ranks.count)
+        return Work(
+            index, [batch.to(self.ranks.device) for batch in batches], examples.supervised, int(examples.lengths.sum())
+        )
+
+    def step(self, work: Work, after_pass: Callable[[float], None] = lambda share: None) -> torch.Tensor:
+        """Gives this rank's share of the step's mean loss, and of the gradient's norm."""
+        if self.job.learning.dropout or self.job.shape.config:
+            # Dropout then depends on the step alone, so no generator's state needs saving.
+            torch.manual_seed(hash((self.job.learning.seed, work.index, self.ranks.rank)))
+        self.optimizer.zero_grad()
+        loss = self._accumulate_gradients(work, after_pass)
+        norm = self._gradient_norm()
+        self.optimizer.rate_share = rate_share(self.plan, work.index, self.job.learning.final_lr_fraction)
+        if self.plan.precision == "fp16" and not norm.isfinite():
+            self.loss_scale /= 2
+            norm = torch.zeros_like(norm)
+        else:
+            self._update(work.index, norm)
+        return torch.stack([loss, norm / self.ranks.count])
+
+    def _accumulate_gradients(self, work: Work, after_pass: Callable[[float], None]) -> torch.Tensor:
+        total = torch.zeros((), device=self.ranks.device)
+        for number, batch in enumerate(work.batches, 1):
+            with self.ranks.accumulating(self.wrapped, more_follow=number < len(work.batches)):
+                # Divided by the whole step's count, so that neither ranks nor micro-batches change the gradient.
+                loss = self.wrapped(batch) / max(work.supervised, 1)
+                # The ranks' gradients are averaged, and we want their sum.
+                (loss * (self.loss_scale * self.ranks.count)).backward()
+            total += loss.detach()
+            after_pass(number / len(work.batches))
+        return total
+
+    def _gradient_norm(self) -> torch.Tensor:
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        return (
+            whole(torch.nn.utils.get_total_norm(gradients, foreach=self.ranks.device.type != "mps")).float()
+            / self.loss_scale
+        )
+
+    def _update(self, index: int, norm: torch.Tensor) -> None:
+        clip = self.job.learning.clip
+        self.optimizer.step(self.loss_scale * (norm / clip).clamp_min(1) if clip else self.loss_scale)
+        if self.plan.precision == "fp16" and index % 1000 == 999:
+            self.loss_scale *= 2
+
+    def _expected_seconds(self) -> float:
+        examples = self.data.step(0, self.plan.batch_size, self.job.learning.seed)
+        computed = sum(batch.ids.numel() for batch in self.layout.micro_batches(examples))
+        return self.plan.steps * computed * self.flops_per_token / self.hardware.usual_flops
+
+    def _speed_up(self) -> None:
+        fuse_activations(self.model)
+        # Weights only: rotary frequencies and other buffers need fp32.
+        for weight in self.model.parameters():
+            weight.data = weight.data.to(DTYPES[self.job.learning.weight_precision])
+        if self.loss.fast and self.plan.precision == "bf16" and not self.job.pretrained:
+            narrow_residual_stream(self.model, torch.bfloat16)
+        if self.job.execution.activation_checkpointing:
+            if not self.model.supports_gradient_checkpointing:
+                raise KilnError(
+                    f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
+                )
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.compiled:
+            compile_layers(self.model, shapes_vary=self.data.tokens.prompted)
+
+
+def _first_model(job: Job, plan: Plan, vocab_size: int) -> PreTrainedModel:
+    torch.manual_seed(job.learning.seed)
+    if not job.pretrained:
+        return new_model(plan.architecture, plan.config, vocab_size, job.learning.dropout)
+    model = load_model(job.pretrained, job.learning.dropout)
+    fit_vocabulary(model, vocab_size)
+    return model

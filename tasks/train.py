@@ -1,0 +1,53 @@
+"""The train task: the train stage, inside its MLflow run."""
+
+from lmkiln.progress import spoken_duration
+from lmkiln.recipe.model import Shape
+from lmkiln.recipe.schema import Recipe
+from lmkiln.recipe.training import Execution, Learning
+from lmkiln.store.artifact import Artifact
+from lmkiln.store.folder import open_store
+from lmkiln.store.keys import Unhashed
+from lmkiln.store.stage import is_looking_only
+from lmkiln.tasks.download import Inputs
+from lmkiln.tasks.run_description import describe_run, link_from_prefect
+from lmkiln.tasks.stage_task import stage_task
+from lmkiln.training.launcher import Listener
+from lmkiln.training.stage import Surroundings, forget_checkpoints, trained_weights
+
+
+def _describe(weights: Artifact) -> str:
+    counts = weights.counts
+    best = "" if counts["best_step"] == counts["steps"] else f"; step {counts['best_step']:,} scored best"
+    speed = f"{counts['examples_per_second']:,.1f} examples and {counts['tokens_per_second']:,.0f} tokens a second"
+    return f"{counts['steps']:,} steps in {spoken_duration(counts['train_seconds'])}, {speed}{best}"
+
+
+@stage_task("train", _describe)
+def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, data_report: str) -> Artifact:
+    hashed = (tokens, tokenizer, inputs.model, spec.model.part(Shape), spec.train.part(Learning))
+    key = trained_weights.key(*hashed)
+
+    def build(listen: Listener) -> Artifact:
+        return trained_weights(*hashed, Unhashed(Surroundings(key, spec.train.part(Execution), spec.sampling, listen)))
+
+    if is_looking_only():
+        return build(print)
+
+    from lmkiln.tracking.client import connection
+    from lmkiln.tracking.curves import sending_curves
+    from lmkiln.tracking.runs import find_run, running
+
+    # A second, identical run waits here, so that it neither makes another MLflow run nor ends this one.
+    with open_store().lock("tracking", key), connection() as client:
+        run = find_run(client, spec.name, key)
+        if run and run.info.status == "FINISHED" and (weights := open_store().find("train", key)):
+            link_from_prefect(run)
+            return weights
+        with running(client, describe_run(spec, key, inputs, tokenizer, tokens, data_report)) as run:
+            link_from_prefect(run)
+            with sending_curves(client, run.info.run_id) as listen:
+                weights = build(listen)
+                for event in weights.counts["history"] if weights.cached else []:
+                    listen(event)
+    forget_checkpoints(weights)
+    return weights

@@ -1,0 +1,124 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmkiln.batching.examples import Examples
+from lmkiln.models import head
+from lmkiln.models.kernels import fuse_activations
+from lmkiln.models.loss import SummedLoss
+from lmkiln.models.probe import fast_path_obstacle
+
+FAST = ["gpt2", "llama", "qwen3", "mistral", "starcoder2"]
+OWN_FORWARD = ["gemma2", "bloom", "phi", "cohere", "mamba"]
+
+
+def random_forest(seed, count, longest=70):
+    """Examples that branch off each other anywhere, with duplicates, and with loss on any stretch or on none."""
+    draw, examples = np.random.default_rng(seed), []
+    for _ in range(count):
+        parent = examples[draw.integers(len(examples))][0] if examples else np.array([1])
+        stem = parent[: draw.integers(1, len(parent) + 1)] if draw.random() < 0.85 else np.array([draw.integers(50)])
+        ids = np.concatenate([stem, draw.integers(draw.choice([2, 50]), size=draw.integers(30))])[:longest]
+        examples.append((ids, draw.random(len(ids)) < draw.choice([0, 0.4, 1], p=[0.1, 0.5, 0.4])))
+    return examples
+
+
+def padded_reference(model, examples):
+    """transformers' own loss on one right-padded batch."""
+    width = max(len(ids) for ids, _ in examples) + 1
+    pad = [(0, width - len(ids)) for ids, _ in examples]
+    ids = torch.tensor(np.array([np.pad(ids, room) for (ids, _), room in zip(examples, pad, strict=True)]))
+    learned = torch.tensor(np.array([np.pad(mask, room) for (_, mask), room in zip(examples, pad, strict=True)]))
+    present = torch.arange(width) < torch.tensor([len(ids) for ids, _ in examples])[:, None]
+    model.zero_grad()
+    loss = model(ids, attention_mask=present.long(), labels=ids.masked_fill(~learned, -100), num_items_in_batch=1).loss
+    loss.backward()
+    return loss.item(), gradients(model)
+
+
+def ours(model, examples, micro_batch_tokens=4096, prompted=True, dtype=torch.float32):
+    model = copy.deepcopy(model)
+    model.zero_grad()
+    fuse_activations(model)
+    loss, total = SummedLoss(model, fast=not fast_path_obstacle(model, 70), dtype=dtype), 0
+    for batch in loss.layout(prompted, micro_batch_tokens).micro_batches(Examples.of(examples)):
+        part = loss(batch)
+        part.backward()
+        total += part.item()
+    return total, gradients(model)
+
+
+def gradients(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+def assert_same_step(result, reference, tolerance=2e-5):
+    assert result[0] == pytest.approx(reference[0], rel=tolerance)
+    assert (result[1] - reference[1]).norm() <= tolerance * reference[1].norm()
+
+
+@pytest.mark.parametrize("architecture", FAST)
+@settings(max_examples=15)
+@given(seed=st.integers(0, 2**32), count=st.integers(1, 24), micro_batch_tokens=st.sampled_from([1, 50, 200, 4096]))
+def test_shared_prefixes_give_the_loss_and_gradients_of_padded_batches(
+    tiny_model, architecture, seed, count, micro_batch_tokens
+):
+    model, examples = tiny_model(architecture), random_forest(seed, count)
+    assert fast_path_obstacle(model, 70) is None
+    assert_same_step(ours(model, examples, micro_batch_tokens), padded_reference(model, examples))
+
+
+@pytest.mark.parametrize("architecture", FAST)
+def test_rows_of_plain_text_give_the_loss_and_gradients_of_padded_batches(tiny_model, architecture):
+    model, examples = tiny_model(architecture), random_forest(1, 9)
+    assert_same_step(ours(model, examples, 150, prompted=False), padded_reference(model, examples))
+
+
+@pytest.mark.parametrize("architecture", OWN_FORWARD)
+def test_a_model_that_the_fast_path_would_get_wrong_takes_its_own_forward_pass(tiny_model, architecture):
+    model, examples = tiny_model(architecture), random_forest(2, 8)
+    assert fast_path_obstacle(model, 70)
+    assert_same_step(ours(model, examples, 100), padded_reference(model, examples), 1e-4)
+
+
+def test_a_cap_is_noticed_even_while_the_logits_are_too_small_to_feel_it(tiny_model):
+    model = tiny_model("gemma2", attn_logit_softcapping=None, final_logit_softcapping=30.0)
+    assert "caps" in fast_path_obstacle(model, 20)
+
+
+def test_long_examples_take_larger_blocks_and_give_the_same_step(tiny_model):
+    draw = np.random.default_rng(0)
+    stem = draw.integers(50, size=300)
+    rows = [np.concatenate([stem[:cut], draw.integers(50, size=90)]) for cut in (300, 300, 140, 7)]
+    model, examples = tiny_model("llama"), [(ids, np.arange(len(ids)) > 100) for ids in rows]
+    assert_same_step(ours(model, examples), padded_reference(model, examples))
+
+
+def test_the_head_gives_the_same_step_in_many_chunks(tiny_model, monkeypatch):
+    model, examples = tiny_model("gpt2"), random_forest(3, 20)
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 64 * 7)
+    assert_same_step(ours(model, examples), padded_reference(model, examples))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_near_fp32_when_a_target_repeats_hundreds_of_times(tiny_model, dtype):
+    model = tiny_model("gpt2")
+    examples = [(np.array([1, 2, 3 + (number % 7 == 0)]), np.ones(3, bool)) for number in range(700)]
+    assert_same_step(ours(model, examples, dtype=dtype), padded_reference(model, examples), 2e-2)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "mamba"])
+def test_a_micro_batch_with_nothing_to_learn_gives_zeros_and_no_nan(tiny_model, architecture):
+    loss, gradient = ours(tiny_model(architecture), [(np.array([1, 2, 3]), np.zeros(3, bool))])
+    assert loss == 0
+    assert gradient.abs().max() == 0
+
+
+def test_ids_above_65535_reach_the_model(tiny_model):
+    model, examples = tiny_model("llama", 70_001), [(np.array([3, 70_000, 65_536, 4], np.uint32), np.ones(4, bool))]
+    reference = padded_reference(model, [(ids.astype(np.int64), mask) for ids, mask in examples])
+    assert_same_step(ours(model, examples), reference)
