@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmkiln.corpus.arrays import as_numpy, join_rows, keep_rows, lengths_of
+from lmkiln.corpus.arrays import as_numpy, bytes_of, join_rows, keep_rows, lengths_of
 from lmkiln.corpus.cleaners import CLEANERS
 from lmkiln.corpus.own_cleaner import OwnCleaner, TextFunction, describe_failure, find_own_cleaner
 from lmkiln.corpus.readers.reading import Rows
@@ -103,9 +103,10 @@ def _drop_by_length(left: Cleaned, cleaning: Cleaning) -> None:
 
 def _keep_pieces_apart(left: Cleaned) -> None:
     """A cleaner that trims a piece's end must not glue its last word to the next piece's first, nor empty it."""
-    if left.is_piece.any():
-        ends_in_space = as_numpy(pc.utf8_is_space(pc.utf8_slice_codeunits(left.text, -1)))
-        needs_space = (~left.closes & ~ends_in_space) | (left.is_piece & (lengths_of(left.text) == 0))
+    needs_space = left.is_piece & (lengths_of(left.text) == 0)
+    if not left.closes.all():
+        needs_space[-1] |= not bytes_of(left.text)[-1:].tobytes().isspace()
+    if needs_space.any():
         left.text = pc.if_else(needs_space, join_rows(left.text, " "), left.text)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lmkiln.corpus.arrays import as_numpy, join_rows, join_runs, keep_rows, lengths_of, offsets_of
 from lmkiln.corpus.cleaning import Cleaned
@@ -154,7 +155,9 @@ def _column(left: Cleaned, name: str, needs: Needs) -> pa.Array:
 
 
 def _groups(left: Cleaned, name: str) -> pa.Array:
-    groups = _kept_values(left, name).cast(pa.large_string()).fill_null("")
+    groups = pc.utf8_trim_whitespace(_kept_values(left, name).cast(pa.large_string()).fill_null(""))
+    # Spreadsheets and pandas write the id 12 as 12.0, and it must stay on its side.
+    groups = pc.replace_substring_regex(groups, r"^(-?\d+)[.,]0+$", r"\1")
     _refuse(left, lengths_of(groups) == 0, f"{name} is empty, so data.holdout.group_by cannot give it a side")
     return groups
 
