@@ -31,12 +31,12 @@ def _describe(inputs: Inputs) -> str:
 
 @stage_task("download", _describe)
 def download(data: Data, tokenizer: Tokenizer, model: Model) -> Inputs:
-    # Repos come first: they cost one request, and a wrong name should not wait for a long download.
+    source = resolve_source(data.part(Origin))
+    holdout = resolve_source(_holdout_origin(data, own)) if (own := data.holdout.source) else None
+    # A model and its own tokenizer are resolved once, and so to one commit.
     resolve = cache(resolve_repo)
     base = resolve(model.pretrained, model.revision) if model.pretrained else None
     vocabulary = resolve(*repo) if (repo := tokenizer.repo_for(model)) else None
-    source = resolve_source(data.part(Origin))
-    holdout = resolve_source(_holdout_origin(data, own)) if (own := data.holdout.source) else None
     return Inputs(source, holdout, vocabulary, base, source.cached and (not holdout or holdout.cached))
 
 

@@ -77,6 +77,12 @@ def test_what_cannot_be_read_is_explained(resolve, corpus, name, message):
         resolve(corpus / name)
 
 
+@pytest.mark.parametrize("setting", ["split", "config", "revision"])
+def test_a_setting_that_would_change_nothing_is_refused(resolve, corpus, setting):
+    with pytest.raises(KilnError, match=f"no {setting} test"):
+        resolve(corpus, **{setting: "test"})
+
+
 def test_data_format_reads_any_name(resolve, corpus):
     assert resolve(corpus / "README", format="text").files[0].kind.format == "text"
 

@@ -144,6 +144,8 @@ def test_a_wrong_checksum_is_not_retried_and_keeps_nothing(resolve, server, home
 
 def test_a_preview_page_is_not_taken_for_the_file(resolve, server):
     server.headers = {"Content-Type": "text/html; charset=utf-8"}
+    assert resolve(server.file).size == len(BODY)
+    server.body = b"<!DOCTYPE html>\n<html>Sign in</html>"
     with pytest.raises(SourceUnavailable, match="web page"):
         resolve(server.file)
 

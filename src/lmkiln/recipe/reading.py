@@ -16,24 +16,24 @@ class Unpacking(Section):
 class Origin(Unpacking):
     source: str | list[str] = Field(min_length=1)
     """A file, folder, glob or URL, or a list of them."""
-    sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that the file must have. For a member of an archive, the checksum of the archive."""
-    revision: str | None = None
+    revision: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The branch, tag or commit of a Hub source."""
-    config: str | None = None
+    config: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The configuration of a Hub data set."""
-    split: str | None = None
+    split: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The split of a Hub data set, or of a folder written by `save_to_disk`. By default train."""
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "pt"] | None = None
     """How every file is read, whatever its name. By default each file's suffix decides."""
 
 
 class Reading(Unpacking):
-    text: str | None = None
+    text: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The column that holds the text, for tables. By default the one named text, else the only one with text."""
     document: Literal["file", "line"] | None = None
     """What one document is, in text and Markdown files. By default the file."""
-    separator: str | None = Field(None, min_length=1, max_length=1000)
+    separator: str | None = Field(default=None, min_length=1, max_length=1000)
     """The string that lies between the documents of a text file, such as <|endoftext|>."""
     header: bool | None = None
     """Whether a CSV or TSV file names its columns. If not, they are column1, column2 and so on."""

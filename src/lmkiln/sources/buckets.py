@@ -27,8 +27,9 @@ def find_in_bucket(url: str, origin: Origin) -> Found:
     label = without_secrets(url)
     system, path = _open_file_system(url)
     listing = retrying(label, partial(_list, system, path, label))
+    others: list[str] = []
     if list(listing) == [path]:
-        root, names, others = path.rpartition("/")[0], [path.rpartition("/")[2]], []
+        root, names = path.rpartition("/")[0], [path.rpartition("/")[2]]
         require_readable(names[0], origin)
     else:
         root = fixed_folder(path) if has_magic(path) else path

@@ -17,8 +17,18 @@ else:
     from backports.zstd import ZstdError
 
 ALWAYS_ALLOWED_BYTES = 256_000_000
-# What the libraries raise for a cut, corrupt or encrypted file.
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError, tarfile.TarError, zipfile.BadZipFile)
+# What the libraries raise for a cut or corrupt file.
+DAMAGE = (
+    NotImplementedError,
+    UnicodeError,
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 
 
 @dataclass

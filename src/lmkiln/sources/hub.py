@@ -57,7 +57,7 @@ def current_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapsho
     from huggingface_hub import HfApi
 
     with explaining_failures(repo, revision or "main"):
-        info = HfApi().repo_info(
+        info: Any = HfApi().repo_info(
             repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=ANSWER_WITHIN_SECONDS
         )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
@@ -106,7 +106,7 @@ def _refusal(error: Any, repo: str, revision: str) -> SourceUnavailable:
         return SourceUnavailable(f"The Hub has no repo {repo}. Check the name; if the repo is private, {LOG_IN}.")
     if status == 429 or status >= 500:
         return HubUnreachable(f"The Hub answered {status} for {repo}. Try again later, or name a local copy.")
-    return SourceUnavailable(f"The Hub refused {repo} with status {status}. If it needs a login, {LOG_IN}.")
+    return SourceUnavailable(f"The Hub refused {repo} with status {status}. To log in, {LOG_IN}. Or name a local copy.")
 
 
 def _cache_folder(repo: str, repo_type: str) -> Path:

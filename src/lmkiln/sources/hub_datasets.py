@@ -23,7 +23,8 @@ def find_hub_dataset(snapshot: Snapshot, origin: Origin, notes: list[str]) -> Fo
         notes.append(f"{snapshot.repo}: read the config {layout['config']}, and not {listed(others)}.")
     names = layout["splits"][choose_split(snapshot.repo, list(layout["splits"]), origin.split, notes)]
     folder = snapshot.fetch(names)
-    return Found({name: folder / name for name in names}, notes, forced_format=layout["format"])
+    files, heeded = {name: folder / name for name in names}, frozenset({"revision", "config", "split"})
+    return Found(files, notes, forced_format=layout["format"], heeded=heeded)
 
 
 @stage("dataset-layout", version=1)

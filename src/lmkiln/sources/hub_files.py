@@ -27,7 +27,7 @@ def find_on_hub(location: str, origin: Origin) -> Found:
         return find_hub_dataset(snapshot, origin, notes)
     names, others = _select(snapshot, url["path"] or "", origin)
     folder = snapshot.fetch(names)
-    return Found({name: folder / name for name in names}, notes, passed_over=others)
+    return Found({name: folder / name for name in names}, notes, passed_over=others, heeded=frozenset({"revision"}))
 
 
 def _select(snapshot: Snapshot, pattern: str, origin: Origin) -> tuple[list[str], list[str]]:

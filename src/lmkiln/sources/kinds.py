@@ -1,7 +1,7 @@
 """What a file's name says about how to read it."""
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from posixpath import splitext
 
 FORMATS = {
     ".txt": "text",
@@ -41,11 +41,11 @@ class Kind:
 
 
 def kind_of(name: str, forced_format: str | None = None) -> Kind:
-    path = PurePosixPath(name.lower())
-    if path.suffix in TAR_SHORTHANDS:
-        return Kind("tar", TAR_SHORTHANDS[path.suffix])
-    compression = COMPRESSIONS.get(path.suffix)
-    named = FORMATS.get(PurePosixPath(path.stem).suffix if compression else path.suffix)
+    stem, suffix = splitext(name.lower())
+    if suffix in TAR_SHORTHANDS:
+        return Kind("tar", TAR_SHORTHANDS[suffix])
+    compression = COMPRESSIONS.get(suffix)
+    named = FORMATS.get(splitext(stem)[1] if compression else suffix)
     return Kind(named if named in ARCHIVES else forced_format or named, compression)
 
 

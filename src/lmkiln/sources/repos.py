@@ -48,7 +48,7 @@ def resolve_repo(location: str, revision: str | None = None) -> Repo:
             return Repo(location, sorted(files_under(path)), path)
         return Repo(location, [path.name], path.parent)
     if location.startswith(("/", ".", "~")):
-        raise SourceUnavailable(f"{location} does not exist. Name a file, a folder or a Hub repo, as in owner/name.")
+        raise KilnError(f"{location} does not exist. Name a file, a folder or a Hub repo, as in owner/name.")
     snapshot = _snapshot(location.removeprefix("hf://"), revision)
     return Repo(snapshot.repo, sorted(snapshot.sizes), snapshot)
 
@@ -56,8 +56,9 @@ def resolve_repo(location: str, revision: str | None = None) -> Repo:
 def _snapshot(repo: str, revision: str | None) -> Snapshot:
     try:
         return current_snapshot(repo, "model", revision)
-    except HubUnreachable:
-        if not (cached := cached_snapshot(repo, "model", revision)):
-            raise
+    except SourceUnavailable as error:
+        if not (cached := isinstance(error, HubUnreachable) and cached_snapshot(repo, "model", revision)):
+            # Other data would be no way out of this.
+            raise KilnError(str(error)) from None
     log.warning("The Hub is out of reach, so %s is used as cached, at commit %s.", repo, cached.commit[:12])
     return cached

@@ -29,6 +29,7 @@ FINDERS: dict[str, Callable[[str, Origin], Found]] = {
     "hf": find_on_hub,
     "builtin": find_builtin,
 }
+SETTINGS_OF_SOME_SOURCES = {"revision": "Hub repos", "config": "Hub data sets", "split": "Hub and saved data sets"}
 
 
 def resolve_source(origin: Origin) -> Source:
@@ -42,6 +43,7 @@ def resolve_source(origin: Origin) -> Source:
         raise SourceUnavailable(
             f"Cannot read {error.filename}: {error.strerror}. Repair it, or leave it out."
         ) from None
+    _refuse_unheeded(origin, finds)
     notes = [note for found in finds for note in found.notes]
     if others := [name for found in finds for name in found.passed_over]:
         notes.append(f"Passed over {len(others):,} of unknown kinds: {listed(others)}.")
@@ -68,13 +70,19 @@ def _find(location: str, origin: Origin) -> Found:
         check_sha256(only.name, only.checksum, origin.sha256)
     if link:
         members = find_members(link, _only_file(found, "A chain leads into one archive", place, origin), origin)
-        found = replace(members, notes=found.notes, artifacts=found.artifacts + members.artifacts)
+        found = replace(members, notes=found.notes, heeded=found.heeded, artifacts=found.artifacts + members.artifacts)
     if not found.files:
         raise KilnError(
             f"{without_secrets(location)} holds no file to read. It holds {_printable(listed(found.passed_over))}.\n"
             + UNKNOWN_KIND_HINT
         )
     return narrow_to_saved_split(found, origin.split)
+
+
+def _refuse_unheeded(origin: Origin, finds: list[Found]) -> None:
+    for setting, owners in SETTINGS_OF_SOME_SOURCES.items():
+        if (value := getattr(origin, setting)) and not any(setting in found.heeded for found in finds):
+            raise KilnError(f"The source has no {setting} {value}: only {owners} have those. Leave the setting out.")
 
 
 def _only_file(found: Found, rule: str, place: str, origin: Origin) -> SourceFile:

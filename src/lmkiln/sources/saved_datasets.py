@@ -11,9 +11,10 @@ from lmkiln.sources.source import Found, listed
 
 def narrow_to_saved_split(found: Found, split: str | None) -> Found:
     """Of each saved data set among the files, keep only the tables of one split."""
-    files, notes = found.files, list(found.notes)
+    files, notes, heeded = found.files, list(found.notes), found.heeded
     for folder in _folders_with("dataset_dict.json", files):
         splits = _field(files[f"{folder}dataset_dict.json"], "splits")
+        heeded |= {"split"}
         chosen = choose_split(folder or "The saved data set", splits, split, notes)
         files = {n: path for n, path in files.items() if not n.startswith(folder) or n.startswith(f"{folder}{chosen}/")}
     for folder in _folders_with("dataset_info.json", files):
@@ -22,7 +23,7 @@ def narrow_to_saved_split(found: Found, split: str | None) -> Found:
             if missing := [name for name in tables if name not in files]:
                 raise KilnError(f"The saved data set lacks {listed(missing)}. Copy or save it again.")
             files = {name: path for name, path in files.items() if not name.startswith(folder) or name in tables}
-    return replace(found, files=files, notes=notes)
+    return replace(found, files=files, notes=notes, heeded=heeded)
 
 
 def choose_split(dataset: str, splits: list[str], wanted: str | None, notes: list[str]) -> str:

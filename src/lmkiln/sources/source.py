@@ -64,6 +64,8 @@ class Found:
     artifacts: list[Artifact] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     forced_format: str | None = None
+    heeded: frozenset[str] = frozenset()
+    """Which of the settings revision, config and split had a meaning here."""
 
 
 def listed(names: Sequence[str], most: int = MOST_NAMES_LISTED) -> str:

@@ -2,12 +2,13 @@
 
 import re
 
-URL = re.compile(r"(?P<scheme>\w+://)(?:[^/\s]*@)?(?P<place>[^?#\s]*)\S*")
+LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+QUERY = re.compile(r"(://[^?#\s]*)\S*")
 
 
 def without_secrets(text: str) -> str:
     """Passwords and query strings, where signatures and tokens lie, are left out of every URL in the text."""
-    return URL.sub(r"\g<scheme>\g<place>", text)
+    return QUERY.sub(r"\1", LOGIN.sub("", text))
 
 
 def root_cause(error: BaseException) -> str:

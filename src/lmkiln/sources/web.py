@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
@@ -29,10 +30,10 @@ def find_on_web(url: str, origin: Origin) -> Found:
     require_readable(name, origin)
     if not (origin.sha256 and (artifact := find_download(origin.sha256))):
         headers = retrying(label, partial(_describe, url))
-        _refuse_web_page(label, headers)
         remote = RemoteFile(label, _version(url, headers), partial(_append, url, headers, bool(origin.sha256)))
         size = int(headers.get("Content-Length", 0))
         (artifact,) = transfer_all([remote], partial(download_file, origin.sha256), size)
+        _refuse_web_page(label, headers, artifact.path / FILE_NAME)
         # Bytes are kept as they were sent, since a range counts those.
         if headers.get("Content-Encoding") == "gzip" and not kind_of(name).compression:
             name += ".gz"
@@ -103,8 +104,10 @@ def _check_status(response: Any, url: str) -> None:
         )
 
 
-def _refuse_web_page(label: str, headers: Mapping[str, str]) -> None:
-    if headers.get("Content-Type", "").startswith("text/html") and not label.endswith((".html", ".htm")):
+def _refuse_web_page(label: str, headers: Mapping[str, str], path: Path) -> None:
+    with path.open("rb") as file:
+        is_page = headers.get("Content-Type", "").startswith("text/html") and b"<html" in file.read(4096).lower()
+    if is_page and not label.endswith((".html", ".htm")):
         raise SourceUnavailable(
             f"{label} leads to a web page, such as a preview or a login, and not to the file.\n"
             "Use the file's raw or download link, or name a local copy."
@@ -117,6 +120,8 @@ def _validator(headers: Mapping[str, str]) -> str | None:
 
 
 def _version(url: str, headers: Mapping[str, str]) -> str | None:
-    if not (tag := headers.get("ETag") or headers.get("Last-Modified")):
+    tag = headers.get("ETag") or headers.get("Last-Modified")
+    # A file that was modified in this very second could change again and keep its date.
+    if not tag or tag == headers.get("Date"):
         return None
     return value_checksum([SIGNATURE.sub("", f"?{urlsplit(url).query}"), tag, headers.get("Content-Length")])

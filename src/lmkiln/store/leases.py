@@ -35,13 +35,15 @@ def last_used(folder: Path) -> float:
 def in_use_since(root: Path) -> float:
     """When the oldest lease that is still held began, or infinity. Those of dead processes are cleared away."""
     began = [float("inf")]
-    for path in (root / LOCKS / "leases").glob("*"):
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
-            except BlockingIOError:
-                began.append(os.fstat(file.fileno()).st_mtime)
+    (root / LOCKS).mkdir(exist_ok=True)
+    with holding_users_back(root):
+        for path in (root / LOCKS / "leases").glob("*"):
+            with path.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+                except BlockingIOError:
+                    began.append(path.stat().st_mtime)
     return min(began)
 
 

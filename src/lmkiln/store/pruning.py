@@ -8,7 +8,7 @@ from typing import Any
 from lmkiln.store.artifact import STANDS_FOR
 from lmkiln.store.folder import UNFINISHED, Store
 from lmkiln.store.inventory import Holding, holdings
-from lmkiln.store.leases import holding_users_back, in_use_since, last_used
+from lmkiln.store.leases import LOCKS, holding_users_back, in_use_since, last_used
 
 IN_USE = "in use"
 RESUMABLE = "needed to resume"
@@ -51,6 +51,7 @@ def prune(store: Store, plan: Pruning) -> Pruning:
                 continue
             # One step, so runs wait only for that, and never see half an artifact.
             holding.path.rename(trash / holding.key)
+            (store.root / LOCKS / holding.stage / holding.key).unlink(missing_ok=True)
             done.taken.append(holding)
     return done
 

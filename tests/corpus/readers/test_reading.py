@@ -33,9 +33,9 @@ def arrow_file(buffer):
 
 
 def zipped(members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, data in members.items():
-            archive.writestr(name, data)
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
@@ -61,7 +61,7 @@ FILES = {
     "a.pt": written(lambda buffer: torch.save({"text": [TEXT]}, buffer)),
 }
 COMPRESSORS = {
-    ".gz": gzip.compress,
+    ".gz": lambda data: gzip.compress(data, mtime=0),
     ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
     ".xz": lzma.compress,
     ".bz2": bz2.compress,
@@ -70,7 +70,7 @@ WRAPPINGS = {
     **{suffix: lambda name, data, pack=pack: pack(data) for suffix, pack in COMPRESSORS.items()},
     ".zip": lambda name, data: zipped({name: data}),
     ".tar": lambda name, data: tarred({name: data}),
-    ".tar.gz": lambda name, data: gzip.compress(tarred({f"./{name}": data})),
+    ".tar.gz": lambda name, data: gzip.compress(tarred({f"./{name}": data}), mtime=0),
     ".nested.tar": lambda name, data: tarred({"in.zip": zipped({f"{name}.xz": lzma.compress(data)})}),
 }
 

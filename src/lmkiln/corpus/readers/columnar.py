@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +13,7 @@ from lmkiln.corpus.readers.records import MOST_ROWS
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Rows
 from lmkiln.corpus.readers.selection import Selection
+from lmkiln.errors import KilnError
 
 # Rows may be whole books, and their size is not known before they are read.
 FIRST_ROWS = 64
@@ -25,7 +26,7 @@ def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
             request.report.passed_over("files without records", entry.name)
             return
         names = _flat(file.schema_arrow.empty_table()).column_names
-        selection = Selection(entry, "Parquet", names, lambda: _sample(next(file.iter_batches(FIRST_ROWS))), request)
+        selection = Selection(entry, "Parquet", names, lambda: _sample(file.iter_batches(FIRST_ROWS)), request)
         groups = range(file.num_row_groups)[entry.span.start : entry.span.stop]
         first_row = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
         yield from _rows(entry, _parquet_batches(file, groups, selection.names), first_row, selection)
@@ -33,12 +34,12 @@ def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
 
 def read_arrow(entry: Entry, request: Request) -> Iterator[Rows]:
     with _explaining_damage(entry, "Arrow"):
-        batches = filter(len, _arrow_batches(entry))
+        batches = map(_checked, filter(len, _arrow_batches(entry)))
         if (first := next(batches, None)) is None:
             request.report.passed_over("files without records", entry.name)
             return
         names = _flat(first.schema.empty_table()).column_names
-        selection = Selection(entry, "Arrow", names, lambda: _sample(first), request)
+        selection = Selection(entry, "Arrow", names, lambda: _sample([first]), request)
         yield from _rows(entry, chain([first], batches), 0, selection)
 
 
@@ -60,14 +61,23 @@ def _arrow_batches(entry: Entry) -> Iterator[pa.RecordBatch]:
         yield from map(file.get_batch, range(file.num_record_batches))
 
 
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow takes a file's offsets on trust. Text that does not decode is left for a check that can place it."""
+    for column in batch.columns:
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):
+                raise
+    return batch
+
+
 def _rows(entry: Entry, batches: Iterable[pa.RecordBatch], row: int, selection: Selection) -> Iterator[Rows]:
     for batch in batches:
-        # Offsets from a damaged file must not be followed. Text is checked later, where it can be placed.
-        batch.validate()
         table = _flat(pa.Table.from_batches([batch])).select(selection.names)
         for part in table.to_batches(2 * _rows_in_a_batch(table.nbytes / len(table))):
             cells = dict(zip(selection.names, part.columns, strict=True))
-            yield selection.rows_of_arrays(cells, lambda index, row=row: f"{entry.name}, row {row + index + 1:,}")  # type: ignore[misc]
+            yield selection.rows_of_arrays(cells, entry.numbered("row", range(row, row + len(part))))
             row += len(part)
 
 
@@ -82,8 +92,8 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-def _sample(batch: pa.RecordBatch) -> dict[str, list[object]]:
-    table = _flat(pa.Table.from_batches([batch.slice(0, SAMPLE_ROWS)]))
+def _sample(batches: Iterable[pa.RecordBatch]) -> dict[str, list[object]]:
+    table = _flat(pa.Table.from_batches(list(islice(batches, 1))).slice(0, SAMPLE_ROWS))
     columns = zip(table.column_names, table.columns, strict=True)
     return {name: column.to_pylist() for name, column in columns if "string" in str(column.type)}
 
@@ -92,6 +102,8 @@ def _sample(batch: pa.RecordBatch) -> dict[str, list[object]]:
 def _explaining_damage(entry: Entry, format: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, UnicodeDecodeError) as error:
+    except MemoryError:
+        raise KilnError(f"{entry.name} is damaged, or has a batch too large for memory. Save it again.") from None
+    except (pa.ArrowException, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise BrokenFile(entry.name, f"it cannot be read as {format} ({cause})", "Get it again") from None

@@ -17,7 +17,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 LINES_TRIED_FOR_A_CUT = 100
-codecs.register_error("lmkiln-keep-invalid", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("lmkiln-keep-invalid", lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True)

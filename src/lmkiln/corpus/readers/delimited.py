@@ -122,7 +122,7 @@ class _Table:
         if self._may_hold_no_row(cells[self.selection.text]) or (has_long_cells and self.syntax.delimiter in "\t|"):
             return None
         if not has_long_cells:
-            return self.selection.rows_of_arrays(cells, lambda index: self.entry.line(line + index))
+            return self.selection.rows_of_arrays(cells, self.entry.lines(range(line, line + len(table))))
         starts = cache(lambda: [record.line for record in parse_records(split_lines(data), self.syntax)])
         return self.selection.rows_of_arrays(cells, lambda index: self.entry.line(line + starts()[index]))
 
@@ -158,7 +158,7 @@ class _Table:
                 kept.append(record)
         cells = {name: [record.cells[index] for record in kept] for name, index in self.indices.items()}
         starts = [line + record.line for record in kept]
-        return self.selection.rows_of_values(cells, lambda index: self.entry.line(starts[index])), used
+        return self.selection.rows_of_values(cells, self.entry.lines(starts)), used
 
     def _is_row(self, record: Record, lines: list[str], first_line: int, decodes: bool) -> bool:
         if not record.error and not "".join(record.cells).strip():

@@ -106,7 +106,7 @@ def _merit(proposal: _Proposal, asked: set[str]) -> tuple[int, float]:
 
 
 def _rows(lines: Sequence[str], is_whole: bool, syntax: Syntax) -> list[Record]:
-    rows = []
+    rows: list[Record] = []
     for record in parse_records(lines, syntax):
         if record.error == UNCLOSED and not is_whole and rows:
             break

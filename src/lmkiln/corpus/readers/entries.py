@@ -1,7 +1,7 @@
 """One file to read, wherever it lies: on disk, under compression, or in an archive."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from lmkiln.corpus.readers.rows import BATCH_BYTES
+from lmkiln.corpus.readers.rows import BATCH_BYTES, Place
 from lmkiln.sources.kinds import Kind
 from lmkiln.sources.source import SourceFile
 from lmkiln.store.folder import open_store
@@ -43,6 +43,13 @@ class Entry:
         """The place of a line, given how many lie between the start of the span and it."""
         earlier = _lines_before(self.file, self.span.start) if self.file and self.span.start else 0
         return f"{self.name}, line {earlier + index + 1:,}"
+
+    def lines(self, indices: Sequence[int]) -> Place:
+        return lambda row: self.line(indices[row])
+
+    def numbered(self, unit: str, indices: Sequence[int]) -> Place:
+        """For formats that have records or rows, and no lines to speak of."""
+        return lambda row: f"{self.name}, {unit} {indices[row] + 1:,}"
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:

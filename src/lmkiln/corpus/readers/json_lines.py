@@ -1,7 +1,7 @@
 """JSON Lines. Arrow parses each block; one that it cannot parse exactly is read again, line by line."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from io import BytesIO
 from itertools import islice
@@ -42,7 +42,7 @@ def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | No
             continue
         lines, records = _parse_by_line(entry, block, request)
         if selection:
-            yield rows_of_records(selection, records, lambda index, lines=lines: entry.line(lines[index]))  # type: ignore[misc]
+            yield rows_of_records(selection, records, entry.lines(lines))
     if not selection:
         request.report.passed_over("files without records", entry.name)
 
@@ -52,7 +52,7 @@ def _head_blocks(entry: Entry, request: Request) -> Iterator[Block]:
     return line_blocks(head, utf8_chunks(head, request.reading.encoding))
 
 
-def _sample(blocks: Iterable[Block], request: Request) -> list[Record]:
+def _sample(blocks: Iterable[Block], request: Request) -> Sequence[Record]:
     for block in blocks:
         parsed = (_parse_line(line, request) for line in BytesIO(block.data))
         if records := list(islice((record for record in parsed if isinstance(record, dict)), SAMPLE_ROWS)):
@@ -60,7 +60,7 @@ def _sample(blocks: Iterable[Block], request: Request) -> list[Record]:
     return records
 
 
-def _schema(selection: Selection, sample: list[Record]) -> pa.Schema | None:
+def _schema(selection: Selection, sample: Sequence[Record]) -> pa.Schema | None:
     scores = {selection.others[asked] for asked in selection.scores}
     fields = {}
     for name in selection.names:
@@ -90,7 +90,7 @@ def _parse_whole(entry: Entry, block: Block, schema: pa.Schema, selection: Selec
     cells = {name: table[name].combine_chunks() for name in table.column_names}
     if len(table) != count_lines(data) + (not data.endswith(b"\n")) or cells[selection.text].null_count:
         return None
-    return selection.rows_of_arrays(cells, lambda index: entry.line(first_line + index))
+    return selection.rows_of_arrays(cells, entry.lines(range(first_line, first_line + len(table))))
 
 
 def _parse_by_line(entry: Entry, block: Block, request: Request) -> tuple[list[int], list[Record]]:

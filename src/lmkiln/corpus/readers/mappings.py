@@ -64,4 +64,4 @@ def _read_columns(entry: Entry, layout: str, columns: dict[str, list[Any]], requ
             raise BrokenFile(entry.name, f"{selection.text} has {count:,} rows, but {name} has {len(columns[name]):,}")
     for start in range(0, count, MOST_ROWS):
         cells = {name: columns[name][start : start + MOST_ROWS] for name in selection.names}
-        yield selection.rows_of_values(cells, lambda index, start=start: f"{entry.name}, row {start + index + 1:,}")  # type: ignore[misc]
+        yield selection.rows_of_values(cells, entry.numbered("row", range(start, count)))

@@ -41,13 +41,13 @@ def read_records(entry: Entry, layout: str, values: Iterable[Any], request: Requ
     selection = select_in_records(entry, layout, [record for _, record in sample], request)
     for batch in _batches(chain(sample, numbered), selection.text):
         numbers, records = zip(*batch, strict=True)
-        yield rows_of_records(selection, records, lambda i, n=numbers: f"{entry.name}, record {n[i]:,}")  # type: ignore[misc]
+        yield rows_of_records(selection, records, entry.numbered("record", numbers))
 
 
 def _numbered_records(entry: Entry, values: Iterable[Any], request: Request) -> Iterator[tuple[int, Record]]:
-    for number, value in enumerate(values, 1):
+    for number, value in enumerate(values):
         if isinstance(record := as_record(value, request), Fault):
-            request.broken(f"{entry.name}, record {number:,}", record)
+            request.broken(f"{entry.name}, record {number + 1:,}", record)
         else:
             yield number, record
 

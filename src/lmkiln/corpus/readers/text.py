@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-import numpy as np
-
 from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, line_cut, utf8_chunks
 from lmkiln.corpus.readers.entries import Entry, count_lines
 from lmkiln.corpus.readers.request import Request
@@ -50,7 +48,7 @@ def _by_line(entry: Entry, blocks: Iterator[Block], request: Request) -> Iterato
         lines = unchecked_lines(block.data)
         numbers = range(block.first_line, block.first_line + len(lines))
         if is_valid(lines):
-            yield Rows(lines, lambda index, numbers=numbers: entry.line(numbers[index]))  # type: ignore[misc]
+            yield Rows(lines, entry.lines(numbers))
         else:
             yield _documents(entry, block.data.splitlines(), list(numbers), False, False, request)
 
@@ -82,8 +80,7 @@ def _documents(
         kept = {i: _salvage(entry, piece, lines[i], i in partial, request) for i, piece in enumerate(pieces)}
         lines = [lines[index] for index, piece in kept.items() if piece is not None]
         texts = unchecked_strings([piece for piece in kept.values() if piece is not None])
-    numbers = np.array(lines)
-    return Rows(texts, lambda index: entry.line(int(numbers[index])), {}, continued, continues)
+    return Rows(texts, entry.lines(lines), {}, continued, continues)
 
 
 def _salvage(entry: Entry, piece: bytes, line: int, is_part: bool, request: Request) -> bytes | None:

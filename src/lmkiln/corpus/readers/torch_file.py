@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import IO, Any
@@ -14,6 +15,9 @@ from lmkiln.corpus.readers.records import read_records
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import Rows
 from lmkiln.errors import KilnError
+
+# torch has one list of allowed constructors, and a thread that finishes would take ours off it.
+_loading = threading.Lock()
 
 
 def read_torch_file(entry: Entry, request: Request) -> Iterator[Rows]:
@@ -30,7 +34,11 @@ def _load(file: IO[bytes], name: str) -> Any:
     import torch
 
     try:
-        with torch.serialization.safe_globals(_numpy_constructors()), warnings.catch_warnings(action="ignore"):
+        with (
+            _loading,
+            torch.serialization.safe_globals(_numpy_constructors()),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return torch.load(file, map_location="cpu", weights_only=True)
     # A damaged pickle can fail with any exception at all.
     except Exception as error:
@@ -39,11 +47,13 @@ def _load(file: IO[bytes], name: str) -> Any:
                 f"{name} is refused: it holds code ({code[1]}) and not only data. Nothing in it was run.\n"
                 "Save it again with only dicts, lists, strings, numbers, tensors and NumPy arrays, or as Parquet."
             ) from None
-        raise BrokenFile(name, "it is damaged, or is not plain data written by torch.save", "Get it again") from None
+        raise BrokenFile(
+            name, "it is refused as damaged, or as more than plain data from torch.save", "Save it again"
+        ) from None
 
 
 def _numpy_constructors() -> list[Any]:
-    from numpy._core.multiarray import _reconstruct, scalar  # type: ignore[attr-defined]
+    from numpy._core.multiarray import _reconstruct, scalar
 
     functions = [
         (function, f"{module}.multiarray.{function.__name__}")
