@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
+from lmkiln.tokenizer.byte_level import bpe_from_ranks
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 from lmkiln.tokenizer.fast_engine import is_supported
+from lmkiln.tokenizer.special_tokens import add_special_tokens
 
 KINDS = ["gpt2", "bpe", "unigram", "whitespace"]
 
@@ -126,6 +129,26 @@ def test_settings_that_the_fast_engine_would_miss_are_honoured(change, trained, 
     change(definition.spec)
     texts = [*prose[:3], "Some<|start|>"]
     assert rows(*Encoder(definition).encode(pa.array(texts))) == ids_of(definition.build(), texts)
+
+
+@given(st.lists(st.text("abc", min_size=2, max_size=5), unique=True, max_size=30), st.booleans(), st.randoms())
+def test_the_fast_path_matches_for_merges_in_any_order_and_words_of_any_length(ids_of, tokens, is_shuffled, draw):
+    ranks = {
+        token: rank for rank, token in enumerate([*(bytes([byte]) for byte in range(256)), *map(str.encode, tokens)])
+    }
+    definition = bpe_from_ranks(ranks)
+    definition.spec["model"]["ignore_merges"] = is_shuffled
+    if is_shuffled:
+        draw.shuffle(definition.spec["model"]["merges"])
+    words = tokens + ["".join(random.Random(length).choices("abc", k=length)) for length in (*range(40), 300, 5000)]
+    assert is_supported(definition)
+    assert rows(*Encoder(definition).encode(pa.array(words))) == ids_of(definition.build(), words)
+
+
+def test_a_gap_in_the_ids_does_not_turn_a_word_into_a_template_token():
+    definition = Definition.of(Tokenizer(models.WordLevel({"<s>": 0, "?": 1, "far": 3}, unk_token="?")))
+    add_special_tokens(definition, ["<s>"])
+    assert Encoder(definition).encode_framed(["<s>"], pa.array(["far"]))[0].tolist() == [0, 3]
 
 
 def test_ids_above_65535_survive_the_fast_path_and_decode_back(ranks, write_ranks, converted, tmp_path, prose):

@@ -10,6 +10,7 @@ from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
 from lmkiln.errors import KilnError
+from lmkiln.tokenizer import train_bpe
 from lmkiln.tokenizer.byte_level import BYTE_CHARACTERS
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 from lmkiln.tokenizer.measuring import count_round_trip_losses, measure_fit
@@ -102,3 +103,12 @@ def test_whitespace_has_a_token_for_each_musical_event(shared_data):
     definition, _ = train("whitespace", [pieces], None, [])
     assert definition.vocab_size == 112 + 2
     assert count_round_trip_losses(Encoder(definition), [pieces[:100]]) == 0
+
+
+def test_bpe_takes_an_even_share_of_much_text_without_spaces(monkeypatch):
+    monkeypatch.setattr(train_bpe, "MOST_UNSPACED_BYTES", 4 * 64)
+    unspaced, _ = train("bpe", [pa.array([letter * 64 for letter in "abcdefgh"])], 1000, [])
+    spaced, _ = train("bpe", [pa.array([f"{letter}{letter} " * 64 for letter in "abcdefgh"])], 1000, [])
+    doubles = {letter * 2 for letter in "abcdefgh"}
+    assert doubles & unspaced.ids.keys() == {"aa", "cc", "ee", "gg"}
+    assert all(any(double in token for token in spaced.ids) for double in doubles)

@@ -23,7 +23,7 @@ class Tokenizer(Section):
     """The most text to train on, in MB. By default 64, or 16 for unigram."""
     seed: NonNegativeInt = 0
     """Chooses that sample."""
-    special_tokens: list[Annotated[str, Field(min_length=2)]] = []
+    special_tokens: list[Annotated[str, Field(min_length=2)]] = Field(default_factory=list)
     """Tokens to add for the template's use."""
 
     @model_validator(mode="after")

@@ -73,7 +73,7 @@ class Encoder:
         """The token as it reads within a text. Part of a character is shown as the vocabulary spells it."""
         # Decoders drop the space that begins a text, so the token is decoded after a copy of itself.
         text = self.decode([token_id, token_id])[len(self.decode([token_id])) :]
-        return self._decoder.id_to_token(int(token_id)) if "\N{REPLACEMENT CHARACTER}" in text else text
+        return str(self._decoder.id_to_token(int(token_id))) if "\N{REPLACEMENT CHARACTER}" in text else text
 
     @cached_property
     def _fast(self) -> FastEngine | None:

@@ -1,16 +1,15 @@
 """Encodes with the tokenizers library, which defines the right ids for every tokenizer.json."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from tokenizers import AddedToken
 
 from lmkiln.tokenizer.columns import Rows, lengths_to_offsets, string_buffers
 from lmkiln.tokenizer.definition import Definition, Json
+from lmkiln.tokenizer.special_tokens import add_tokens
 
 # The library's results take some 40 times the memory of their text.
 BYTES_PER_CALL = 2**21
@@ -19,17 +18,15 @@ BYTES_PER_CALL = 2**21
 class ReferenceEngine:
     def __init__(self, definition: Definition, stand_ins: list[Json]) -> None:
         # A post-processor adds nothing here, but may trim spaces off the offsets.
-        self._tokenizer = replace(definition, spec=definition.spec | {"post_processor": None}).build()
-        flags = ("single_word", "lstrip", "rstrip", "normalized")
-        self._tokenizer.add_tokens(
-            [AddedToken(token["content"], **{flag: token[flag] for flag in flags}) for token in stand_ins]
-        )
-        self._real_ids = np.arange(definition.vocab_size + len(stand_ins), dtype=np.uint32)
-        for token in stand_ins:
-            self._real_ids[self._tokenizer.token_to_id(token["content"])] = token["id"]
+        extended = Definition(definition.spec | {"post_processor": None, "model": dict(definition.spec["model"])})
+        first = definition.vocab_size
+        add_tokens(extended, [token | {"id": index, "special": False} for index, token in enumerate(stand_ins, first)])
+        self._tokenizer = extended.build()
+        self._real_ids = np.array([*range(first), *(token["id"] for token in stand_ins)], np.uint32)
 
     def encode(self, texts: pa.Array) -> Rows:
-        ids, lengths = [np.empty(0, np.uint32)], []
+        ids = [np.empty(0, np.uint32)]
+        lengths: list[int] = []
         for batch in _batches(texts):
             encodings = self._tokenizer.encode_batch_fast(batch)
             ids.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32))
@@ -38,7 +35,8 @@ class ReferenceEngine:
 
     def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> tuple[np.ndarray, ...]:
         """Each row begins with its head and its text. Also marks the tokens that hold any of the text."""
-        ids, spans, lengths = [np.empty(0, np.uint32)], [np.empty(0, np.int64)], []
+        ids, spans = [np.empty(0, np.uint32)], [np.empty(0, np.int64)]
+        lengths: list[int] = []
         for batch in _batches(rows):
             encodings = self._tokenizer.encode_batch(batch)
             ids.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32))

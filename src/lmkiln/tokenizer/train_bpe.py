@@ -1,6 +1,6 @@
 """Trains a byte-level BPE with rustbpe."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -16,18 +16,30 @@ WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}\x00]+|\s+"
 BYTES_PER_TASK = 2**19
 # Each merge rewrites every word that holds it, so text without spaces is cut about this often.
 LONGEST_RUN = 1024
+# The trainer keeps some 50 bytes for each byte of each distinct word. Where a "word" is a clause, all are distinct.
+MOST_UNSPACED_BYTES = 20 * 10**6
+UNSPACED_RUN = 32
 
 
-def train_bpe(sample: Iterable[pa.Array], vocab_size: int) -> Definition:
+def train_bpe(sample: list[pa.Array], vocab_size: int) -> Definition:
     trainer = rustbpe.Tokenizer()
-    chunks = (chunk for texts in sample for chunk in _chunks(*string_buffers(texts)))
+    chunks = (chunk for texts in _thinned(sample) for chunk in _chunks(*string_buffers(texts)))
     trainer.train_from_iterator(chunks, vocab_size, buffer_size=128, pattern=WORDS)
     return bpe_from_ranks({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()})
 
 
+def _thinned(sample: list[pa.Array]) -> list[pa.Array]:
+    """An even share of a sample that is too rich in scripts without spaces, such as Chinese."""
+    spaces = (_is_space(string_buffers(texts)[0]) for texts in sample)
+    unspaced_bytes = UNSPACED_RUN * sum(len(_unspaced_blocks(is_space, UNSPACED_RUN)) for is_space in spaces)
+    if (step := unspaced_bytes / MOST_UNSPACED_BYTES) <= 1:
+        return sample
+    return [texts.take(np.arange(0, len(texts), step).astype(np.int64)) for texts in sample]
+
+
 def _chunks(data: np.ndarray, offsets: np.ndarray) -> Iterator[str]:
     """Strings of a size that keeps every core busy, with a NUL wherever no word may reach across."""
-    is_space = (data == ord(" ")) | (data - np.uint8(ord("\t")) <= ord("\r") - ord("\t"))
+    is_space = _is_space(data)
     # The look-ahead gives the last of several spaces to the word that follows, if one does in the same text.
     last_spaces = np.flatnonzero(is_space[:-2] & is_space[1:-1] & ~is_space[2:]) + 1
     last_spaces = last_spaces[~np.isin(last_spaces + 1, offsets)]
@@ -40,7 +52,16 @@ def _chunks(data: np.ndarray, offsets: np.ndarray) -> Iterator[str]:
 
 
 def _cuts_in_long_runs(data: np.ndarray, is_space: np.ndarray) -> np.ndarray:
-    blocks = is_space[: len(data) - len(data) % LONGEST_RUN].reshape(-1, LONGEST_RUN)
-    starts = np.flatnonzero(~blocks.any(axis=1)) * LONGEST_RUN
+    starts = _unspaced_blocks(is_space, LONGEST_RUN)
     begins_character = data[starts[:, None] + np.arange(4)] & 0xC0 != 0x80
     return starts + begins_character.argmax(axis=1)
+
+
+def _is_space(data: np.ndarray) -> np.ndarray:
+    return (data == ord(" ")) | (data - np.uint8(ord("\t")) <= ord("\r") - ord("\t"))
+
+
+def _unspaced_blocks(is_space: np.ndarray, size: int) -> np.ndarray:
+    """Where the blocks of that size begin that hold no space."""
+    blocks = is_space[: len(is_space) - len(is_space) % size].reshape(-1, size)
+    return np.flatnonzero(~blocks.any(axis=1)) * size

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import sentencepiece
@@ -14,7 +15,7 @@ from lmkiln.tokenizer.importers.sentencepiece_model import define_model, parse_m
 
 # The trainer skips a long sentence, so each line goes in as runs of words.
 SENTENCE = re.compile(r"[^\n]{1,1000}(?![^ \n])|[^\n]{1,1000}")
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "model_type": "unigram",
     "byte_fallback": True,
     "hard_vocab_limit": False,

@@ -50,7 +50,9 @@ def _check_added_tokens(written: Tokenizer, definition: Definition) -> None:
         return written.encode(text, add_special_tokens=framed).ids
 
     for token in definition.added_tokens:
-        if (got := ids_of(token["content"])) != [token["id"]]:
+        # A normalizer may rightly make two spellings one.
+        got = [written.token_to_id(token["content"])] if token["normalized"] else ids_of(token["content"])
+        if got != [token["id"]]:
             raise KilnError(
                 f"The added token {token['content']!r} should have id {token['id']}, but tokenizer.json would give it "
                 f"{got}. Nothing was written. Check the ids in the files beside the source for gaps."

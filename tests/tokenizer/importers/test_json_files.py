@@ -3,7 +3,7 @@ import shutil
 
 import pyarrow as pa
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import BertWordPieceTokenizer, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from lmkiln.errors import KilnError
@@ -62,6 +62,16 @@ def test_a_model_that_lists_its_end_token_no_longer_finds_it_in_text(model, conv
     encoder = load_encoder(converted(tmp_path))
     assert encoder.end_id == 1
     assert set(encoder.encode(pa.array(["a [EOS] a"]))[0].tolist()) == {0, 2}
+
+
+def test_a_wordpiece_tokenizer_keeps_its_frame_and_ends_documents_with_sep(converted, prose, tmp_path):
+    tokenizer = BertWordPieceTokenizer()
+    tokenizer.train_from_iterator(prose[:3], vocab_size=500, show_progress=False)
+    original = BertWordPieceTokenizer(tokenizer.get_vocab())
+    original.save(str(tmp_path / "tokenizer.json"))
+    folder = converted(tmp_path)
+    assert AutoTokenizer.from_pretrained(folder)(prose[0]).input_ids == original.encode(prose[0]).ids
+    assert [load_encoder(folder).start_id, load_encoder(folder).end_id] == original.encode("").ids
 
 
 def test_a_chat_template_is_carried_over(trained, converted, tmp_path):

@@ -57,6 +57,15 @@ def test_any_variety_gives_sentencepieces_ids(
     check_random_unicode(source / "tokenizer.model", converted(source), may_tie=model_type == "unigram")
 
 
+def test_a_character_map_of_ones_own_is_followed(sentencepiece_folder, converted, check_random_unicode, tmp_path):
+    rules = {"a": "A", "ab": "x", "abc": "a", "12": "", "th": "a b", "\r\n": "\n", "…": "..."}
+    columns = [[" ".join(f"{ord(character):X}" for character in side) for side in rule] for rule in rules.items()]
+    (tmp_path / "rules.tsv").write_text("".join(f"{old}\t{new}\n" for old, new in columns))
+    options = {"normalization_rule_name": "user_defined", "normalization_rule_tsv": str(tmp_path / "rules.tsv")}
+    source = sentencepiece_folder(model_type="bpe", byte_fallback=True, **options)
+    check_random_unicode(source / "tokenizer.model", converted(source), may_tie=False)
+
+
 @pytest.mark.parametrize(("name", "ties"), [("mistral-v1", 0), ("mistral-v3", 0), ("spm-unigram", 2), ("t5", 31)])
 def test_published_models_match_on_every_multilingual_line(
     name, ties, shared_data, multilingual_lines, reload, ids_of, check_random_unicode, tmp_path

@@ -47,10 +47,10 @@ def _like_gpt2(vocab_path: Path, merges_path: Path, sidecars: Sidecars) -> Token
     if spell(b" ") not in vocab or any(token.endswith("</w>") for token in vocab):
         raise ValueError("they are not byte-level. Put the tokenizer_config.json that names their class beside them.")
     lines = merges_path.read_text("utf-8-sig").splitlines()
-    merges = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
     if broken := [merge for merge in merges if len(merge) != 2]:
         raise ValueError(f"the merge {' '.join(broken[0])!r} is not two tokens. Correct that line.")
-    tokenizer = Tokenizer(models.BPE(vocab, merges))
+    tokenizer = Tokenizer(models.BPE(vocab, [(left, right) for left, right in merges]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(sidecars.settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([token for token in USUAL_END_TOKENS if token in vocab])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from lmkiln.errors import KilnError
 from lmkiln.tokenizer.definition import Definition
@@ -84,7 +84,7 @@ def _follow_sidecars(proto: Any, sidecars: Sidecars) -> list[str]:
     for content, token in list(sidecars.tokens.items()):
         # Matched after normalizing, a token would only be found with the dummy space before it.
         token["normalized"] = False
-        index = ids.get(content, token.get("id", len(ids)))
+        index = ids[content] if content in ids else token.get("id", len(ids))
         if index >= len(ids) or (piece := proto.pieces[index]).type not in (CONTROL, USER_DEFINED, UNUSED):
             continue
         piece.piece = content

@@ -18,6 +18,7 @@ from lmkiln.tokenizer.patterns import any_character, literal, longest_of
 
 SPACE = "▁"
 FIRST_PLACEHOLDER = 0xF0000
+MOST_OWN_SEQUENCES = 1000
 
 
 def normalizer_of(proto: Any, user_symbols: list[str]) -> Json:
@@ -50,9 +51,11 @@ def _mapping_steps(table: dict[str, str], compiled: bytes, user_symbols: list[st
     escape, *tags = [control for control in map(chr, range(0x80, 0xA0)) if control not in table][:3]
     fence, gap = (escape + tag for tag in tags)
     placeholders = {escape: escape + chr(FIRST_PLACEHOLDER)}
-    exceptions = _exceptions(table, user_symbols, composes=bool(sequences))
+    # A map with only a few sequences is somebody's own, and has nothing to do with NFC.
+    composes = len(sequences) > MOST_OWN_SEQUENCES
+    exceptions = _exceptions(table, user_symbols, composes)
     for value in sorted(exceptions):
-        if _mapped_one_by_one(value, table, bool(sequences)) != value or len(value) > 1:
+        if _mapped_one_by_one(value, table, composes) != value or len(value) > 1:
             placeholders[value] = escape + chr(FIRST_PLACEHOLDER + len(placeholders))
     symbols = longest_of([placeholders[escape], *user_symbols])
     entries = [f"(?=(?m:.){followers}){longest_of(sequences)}"] if sequences else []
@@ -68,7 +71,7 @@ def _mapping_steps(table: dict[str, str], compiled: bytes, user_symbols: list[st
         _replace_matches(f"(?<!{literal(fence)})(?={followers})", gap),
         {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(compiled).decode()},
         _replace(gap, ""),
-        *([{"type": "NFC"}] if sequences else []),
+        *([{"type": "NFC"}] if composes else []),
         _replace(fence, ""),
         *(_replace(placeholder, value) for value, placeholder in reversed(placeholders.items())),
     ]
