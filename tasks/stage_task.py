@@ -67,6 +67,7 @@ def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...],
     from prefect import task
     from prefect.cache_policies import NO_CACHE
     from prefect.states import Completed, Failed, State
+    from prefect.utilities.annotations import opaque
 
     def run(*inputs: Any) -> State:
         try:
@@ -76,8 +77,8 @@ def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...],
             return Failed(message=str(error), data=error)
         return Completed(name="Cached" if result.cached else "Completed", data=result)
 
-    # Prefect draws an edge for each argument that another task returned. Our own keys do the caching.
-    state = task(run, name=name, cache_policy=NO_CACHE, persist_result=False)(*args, return_state=True)
+    # Prefect draws an edge for each argument that another task returned. It need not look inside them.
+    state = task(run, name=name, cache_policy=NO_CACHE, persist_result=False)(*map(opaque, args), return_state=True)
     return state.result()
 
 

@@ -13,6 +13,8 @@ from lmkiln.batching.batch import Tree
 OUR_ATTENTION = "lmkiln"
 # Arguments by which a model asks for more than scaled dot products.
 UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+# Beyond this, the scores would take more memory than the rest of the layer.
+MOST_KEYS_SPELLED_OUT = 1024
 
 
 def attend(
@@ -38,16 +40,7 @@ def attend(
         visible = _tree_window(tree, sliding_window)
         query = query[0].unflatten(1, (len(tree.ancestors), -1)).transpose(0, 1)
         key, value = _with_ancestors(key, tree), _with_ancestors(value, tree)
-    output = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        visible,
-        dropout,
-        is_causal=visible is None,
-        scale=scaling,
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
+    output = _dot_products(query, key, value, visible, dropout, scaling or query.shape[-1] ** -0.5)
     return output.transpose(1, 2).reshape(*tokens, query.shape[1], -1), None
 
 
@@ -67,6 +60,30 @@ def attention(model: PreTrainedModel, name: str) -> Iterator[None]:
         yield
     finally:
         set_attention(model, before)
+
+
+def _dot_products(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visible: torch.Tensor | None,
+    dropout: float,
+    scale: float,
+) -> torch.Tensor:
+    """Without `visible`, it is causal."""
+    groups, length = query.shape[1] // key.shape[1], key.shape[2]
+    if query.device.type != "cpu" or query.dtype != torch.bfloat16 or length > MOST_KEYS_SPELLED_OUT:
+        return F.scaled_dot_product_attention(
+            query, key, value, visible, dropout, is_causal=visible is None, scale=scale, enable_gqa=groups > 1
+        )
+    # torch's fused CPU kernel makes little use of bf16 units. Plain matrix products are over twice as fast.
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    if visible is None:
+        visible = torch.ones(length, length, dtype=torch.bool).tril()
+    hidden = torch.zeros_like(visible, dtype=query.dtype).masked_fill_(~visible, -torch.inf)
+    scores = ((query * scale).contiguous() @ key.contiguous().mT).add_(hidden)
+    return F.dropout(scores.softmax(-1), dropout) @ value.contiguous()
 
 
 def _with_ancestors(states: torch.Tensor, tree: Tree) -> torch.Tensor:

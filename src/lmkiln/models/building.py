@@ -32,8 +32,14 @@ def load_model(folder: Path, dropout: float = 0) -> PreTrainedModel:
     config = load_config(folder)
     _set_dropout(config, dropout, but={})
     try:
+        # By default transformers would fetch kernels from the Hub and run them.
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_kernels=False,
+            output_loading_info=True,
         )
     except (OSError, ValueError) as error:
         raise KilnError(f"{folder} does not load as a causal language model: {_first_line(error)}") from error

@@ -23,6 +23,12 @@ def narrow_residual_stream(model: PreTrainedModel, dtype: torch.dtype) -> None:
             module.register_forward_hook(narrow)
 
 
+def spare_tied_gradient(model: PreTrainedModel) -> None:
+    """Tied embeddings add their few rows to the head's gradient, not a second table that is nearly all zeros."""
+    embeddings = model.get_input_embeddings()
+    embeddings.sparse = embeddings.weight is model.get_output_embeddings().weight
+
+
 def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     """The repeated blocks: the list of modules that holds the most weights."""
     lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))

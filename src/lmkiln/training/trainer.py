@@ -11,7 +11,7 @@ from lmkiln.batching.order import TrainingSet
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.errors import KilnError
 from lmkiln.models.building import fit_vocabulary, load_model, new_model
-from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream
+from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream, spare_tied_gradient
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.parameters import flops_per_token, parameter_roles, start_for_muon
 from lmkiln.models.probe import fast_path_obstacle
@@ -115,6 +115,8 @@ class Trainer:
             weight.data = weight.data.to(DTYPES[self.job.learning.weight_precision])
         if self.loss.fast and self.plan.precision == "bf16" and not self.job.pretrained:
             narrow_residual_stream(self.model, torch.bfloat16)
+        if self.ranks.device.type == "cpu" and self.ranks.count == 1:
+            spare_tied_gradient(self.model)
         if self.job.execution.activation_checkpointing:
             if not self.model.supports_gradient_checkpointing:
                 raise KilnError(
