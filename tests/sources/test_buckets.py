@@ -1,5 +1,6 @@
 import logging
 import uuid
+from http.server import BaseHTTPRequestHandler
 
 import boto3
 import pytest
@@ -7,6 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.source import SourceUnavailable
+from tests.hub_stand_in import serving
 
 OBJECTS = {
     "corpus/a.txt": b"a",
@@ -43,6 +45,7 @@ def bucket(endpoint, monkeypatch):
     [
         ("corpus/a.txt", {"a.txt": b"a"}),
         ("corpus", {"a.txt": b"a", "deep/b.jsonl": b"b"}),
+        ("", {"corpus/a.txt": b"a", "corpus/deep/b.jsonl": b"b", "corpus2/d.txt": b"d"}),
         ("corpus/**/*.jsonl", {"deep/b.jsonl": b"b"}),
         ("corpus*/*.txt", {"corpus/a.txt": b"a", "corpus2/d.txt": b"d"}),
     ],
@@ -73,6 +76,22 @@ def test_a_dead_endpoint_is_reported(resolve, bucket, dead_url, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", dead_url)
     with pytest.raises(SourceUnavailable, match="Cannot download s3://"):
         resolve(f"s3://{bucket.name}/corpus")
+
+
+@pytest.mark.parametrize(("status", "message", "attempts"), [(403, "was refused", 1), (503, "Cannot download", 5)])
+def test_a_server_error_is_retried_and_a_refusal_is_not(resolve, bucket, monkeypatch, status, message, attempts):
+    asked = []
+
+    class Failing(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(status)
+
+    with serving(Failing) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        with pytest.raises(SourceUnavailable, match=message):
+            resolve("s3://bucket/a.txt")
+    assert len(asked) == attempts
 
 
 def test_an_unknown_protocol_lists_the_known_ones(resolve):

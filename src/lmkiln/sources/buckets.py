@@ -61,6 +61,9 @@ def _open_file_system(url: str) -> tuple[Any, str]:
 
 def _list(system: Any, path: str, label: str) -> Listing:
     with _explaining_failures(label):
+        # One object can be read without the right to list its bucket.
+        if not has_magic(path) and (detail := system.info(path))["type"] == "file":
+            return {path: detail}
         found = system.find(fixed_folder(path) if has_magic(path) else path, detail=True)
     files = {key: found[key] for key in matching(found, path) if found[key]["type"] == "file" and key[-1] != "/"}
     if not files:
