@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, takewhile
 from pathlib import Path
 
 import pyarrow as pa
@@ -113,14 +112,13 @@ def main() -> None:
     options = argument_parser(__doc__).parse_args()
     books = [path.read_text("utf-8") for path in sorted((options.data / "books").rglob("*.md"))]
     held_out = [(options.data / "wikitext-2" / "valid.txt").read_text("utf-8")]
-    spread = books[::7]
-    few = spread[: len(list(takewhile(lambda size: size < 5.3e6, accumulate(map(len, spread)))))]
+    ninths = [book[: len(book) // 9] for book in books]
     print_setting("lmkiln", "tokenizers", "rustbpe")
     # pyarrow imports pandas on first use, which a run has paid for long before it trains a tokenizer.
     pa.array([""])
     with tempfile.TemporaryDirectory() as name:
         rows = compare("The books", books, held_out, options.rounds, Path(name))
-        rows += compare("Some books", few, held_out, options.rounds, Path(name))
+        rows += compare("A ninth of each", ninths, held_out, options.rounds, Path(name))
         print_table(["Corpus", "Trainer", "Seconds", "Speed", "Bytes per token on WikiText"], rows)
         print()
         peaks = [[f"{size / 10**6:,.0f}", f"{peak_megabytes(books, size, Path(name)):,.0f}"] for size in (10**8, 10**9)]

@@ -1,4 +1,4 @@
-"""Encodes a byte-level BPE with gigatoken, some fifty times as fast as the reference."""
+"""Encodes a byte-level BPE with gigatoken, which is far faster than the reference."""
 
 import json
 from functools import cached_property
@@ -70,7 +70,7 @@ def _is_plain_special(token: Json) -> bool:
 
 
 def _is_plain_vocabulary(model: Json) -> bool:
-    """The engines disagree on a missing byte, a token not written in bytes, and two merges that give one token."""
+    """The engines could disagree on a missing byte, a token not written in bytes, and two merges that give one token."""
     merged = {"".join(merge).replace(" ", "") for merge in model["merges"]}
     alphabet = set(BYTE_CHARACTERS)
     return (

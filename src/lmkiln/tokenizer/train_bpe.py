@@ -16,8 +16,8 @@ WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}\x00]+|\s+"
 BYTES_PER_TASK = 2**19
 # Each merge rewrites every word that holds it, so text without spaces is cut about this often.
 LONGEST_RUN = 1024
-# The trainer keeps some 50 bytes for each byte of each distinct word. Where a "word" is a clause, all are distinct.
-MOST_UNSPACED_BYTES = 20 * 10**6
+# The trainer keeps some 70 bytes for each byte of each distinct word. Where a "word" is a clause, all are distinct.
+MOST_UNSPACED_BYTES = 12 * 10**6
 UNSPACED_RUN = 32
 
 
