@@ -70,7 +70,7 @@ def _is_plain_special(token: Json) -> bool:
 
 
 def _is_plain_vocabulary(model: Json) -> bool:
-    """The engines could disagree on a missing byte, a token not written in bytes, and two merges that give one token."""
+    """The engines may differ on a missing byte, a token not written in bytes, and two merges that give one token."""
     merged = {"".join(merge).replace(" ", "") for merge in model["merges"]}
     alphabet = set(BYTE_CHARACTERS)
     return (
