@@ -19,7 +19,7 @@ from lmkiln.store.checksums import value_checksum
 BUCKET_BYTES = 8 << 20
 # Opening a file costs about as much as this many bytes. It keeps a bucket of tiny files to some 64 of them.
 BYTES_FOR_A_FILE = 128 << 10
-RANGE_BYTES = 64 << 20
+RANGE_BYTES = 32 << 20
 BORDER_SEARCH_BYTES = 1 << 20
 IsCut = Callable[[bytes], bool]
 # Given the bytes that follow an offset, how far into them a range may begin.

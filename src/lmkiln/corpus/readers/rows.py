@@ -7,7 +7,8 @@ from itertools import accumulate
 
 import pyarrow as pa
 
-BATCH_BYTES = 8 << 20
+# Documents up to this size come whole, which the bound on data.max_chars relies on.
+BATCH_BYTES = 4 << 20
 MAX_RECORD_BYTES = 64 << 20
 # Names the file and line of the row with this index.
 Place = Callable[[int], str]
