@@ -42,7 +42,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Bench:
-    """The services run in `project`. Every other folder is emptied before it is used."""
+    """`project` keeps its home. A run without one gets an empty home, as on a first start."""
 
     data: Path
     scratch: Path
@@ -50,7 +50,7 @@ class Bench:
 
     def run(self, *command: object, home: Path | None = None) -> Run:
         environment = os.environ | {"LMKILN_HOME": str(home or self.fresh("home"))}
-        folder = self.project if home and home.parent == self.project else self.scratch
+        folder = self.project if home else self.scratch
         started = time.perf_counter()
         with (self.scratch / "log").open("w") as log:
             words = list(map(str, command))
@@ -60,6 +60,16 @@ class Bench:
         if status:
             sys.exit((self.scratch / "log").read_text())
         return Run(time.perf_counter() - started, usage.ru_maxrss / 1000, json.loads(output or "{}"))
+
+    @contextmanager
+    def services(self) -> Iterator[None]:
+        """Only around lmkiln's own runs, so that they take nothing from a peer."""
+        ports = ["--prefect-port", free_port(), "--mlflow-port", free_port()]
+        try:
+            self.run(LMKILN, "up", *ports, "--json", home=self.project / "home")
+            yield
+        finally:
+            self.run(LMKILN, "down", "--json", home=self.project / "home")
 
     def fresh(self, name: str) -> Path:
         shutil.rmtree(self.scratch / name, ignore_errors=True)
@@ -72,14 +82,14 @@ class Bench:
             self.run(sys.executable, HERE / "preparation_inputs.py", self.data / "books", shape, megabytes, folder)
         return folder
 
-    def prepare(self, corpus: Path, tokenizer: str, services: bool = True, cached: bool = False) -> Run:
+    def prepare(self, corpus: Path, tokenizer: str, first_start: bool = False, cached: bool = False) -> Run:
         home = self.project / "home"
-        if services and not cached:
+        if not first_start and not cached:
             shutil.rmtree(home / "store", ignore_errors=True)
             (home / "checksums.sqlite").unlink(missing_ok=True)
         settings = [f"data.source={corpus}", *(word.format(data=self.data) for word in TOKENIZERS[tokenizer])]
         recipe = self.project / "recipe.yaml"
-        return self.run(LMKILN, "prepare", recipe, *settings, "--json", home=home if services else None)
+        return self.run(LMKILN, "prepare", recipe, *settings, "--json", home=None if first_start else home)
 
     def tokenizer_folder(self, corpus: Path, tokenizer: str) -> Path:
         return Path(self.prepare(corpus, tokenizer, cached=True).result["tokenizer_dir"])
@@ -92,34 +102,25 @@ class Bench:
         return self.run(LMKILN, "export", "tfrecords", corpus, "records", *options)
 
 
-@contextmanager
-def bench_with_services(data: Path, scratch: Path) -> Iterator[Bench]:
-    with TemporaryDirectory() as folder:
-        project = Path(folder)
-        shutil.copy(HERE.parent / "prefect.yaml", project)
-        (project / "recipe.yaml").write_text("name: benchmark\n")
-        bench = Bench(data, scratch, project)
-        ports = ["--prefect-port", free_port(), "--mlflow-port", free_port()]
-        try:
-            bench.run(LMKILN, "up", *ports, "--json", home=project / "home")
-            yield bench
-        finally:
-            bench.run(LMKILN, "down", "--json", home=project / "home")
-
-
 def tokens_row(bench: Bench, corpus: Path, tokenizer: str) -> dict[str, float]:
-    cold, cached = bench.prepare(corpus, tokenizer), bench.prepare(corpus, tokenizer, cached=True)
-    folder = Path(cold.result["tokenizer_dir"])
-    peer, stage = (bench.contender(name, corpus, folder) for name in ("datasets_pipeline", "lmkiln_stage"))
-    size, seconds = _megabytes(corpus), stage.result["seconds"]
-    row = {"Tokenize MB/s": size / seconds, "x datasets.map": peer.result["seconds"] / seconds}
-    if tokenizer in BYTE_LEVEL:
-        tiktoken = bench.contender("tiktoken_stage", corpus, folder).result
-        _require(tiktoken["digest"] == stage.result["digest"], "tiktoken gave other ids.")
-        row["x tiktoken"] = tiktoken["seconds"] / seconds
-    alone = bench.prepare(corpus, tokenizer, services=False)
-    return row | {
-        "datasets, whole s": peer.seconds,
+    """One run of the peer gives both its `map` and its whole process."""
+    folder = bench.tokenizer_folder(corpus, tokenizer)
+    stage, peer = (bench.contender(name, corpus, folder) for name in ("lmkiln_stage", "datasets_pipeline"))
+    seconds = stage.result["seconds"]
+    row = {"Tokenize MB/s": _megabytes(corpus) / seconds, "x datasets.map": peer.result["seconds"] / seconds}
+    if tokenizer not in BYTE_LEVEL:
+        return row
+    tiktoken = bench.contender("tiktoken_stage", corpus, folder).result
+    _require(tiktoken["digest"] == stage.result["digest"], "tiktoken gave other ids.")
+    return row | {"x tiktoken": tiktoken["seconds"] / seconds} | _whole_process(bench, corpus, tokenizer, peer)
+
+
+def _whole_process(bench: Bench, corpus: Path, tokenizer: str, peer: Run) -> dict[str, float]:
+    alone = bench.prepare(corpus, tokenizer, first_start=True)
+    with bench.services():
+        cold, cached = bench.prepare(corpus, tokenizer), bench.prepare(corpus, tokenizer, cached=True)
+    return {
+        "datasets s": peer.seconds,
         "prepare s": cold.seconds,
         "x datasets": peer.seconds / cold.seconds,
         "first start s": alone.seconds,
@@ -196,10 +197,11 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="a folder in which those corpora are kept for the next run")
     options = parser.parse_args()
     print_setting("datasets", "tokenizers", "tiktoken", "gigatoken")
-    with (
-        TemporaryDirectory() as folder,
-        bench_with_services(options.data.resolve(), (options.scratch or Path(folder)).resolve()) as bench,
-    ):
+    with TemporaryDirectory() as folder:
+        bench = Bench(options.data.resolve(), (options.scratch or Path(folder)).resolve(), Path(folder) / "project")
+        bench.project.mkdir()
+        shutil.copy(HERE.parent / "prefect.yaml", bench.project)
+        (bench.project / "recipe.yaml").write_text("name: benchmark\n")
         for table in options.tables:
             rows = {}
             for shape, tokenizer in product(options.corpora, options.tokenizers):

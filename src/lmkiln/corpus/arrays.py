@@ -6,20 +6,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lmkiln.tokenizer.columns import string_buffers
+
 
 def offsets_of(strings: pa.Array) -> np.ndarray:
     """Where each large string starts in `bytes_of(strings)`, and where the last one ends."""
-    offsets = _raw_offsets(strings)
-    return offsets - offsets[0]
+    return _buffers(strings)[1]
 
 
 def lengths_of(strings: pa.Array) -> np.ndarray:
-    return np.diff(_raw_offsets(strings))
+    return np.diff(offsets_of(strings))
 
 
 def bytes_of(strings: pa.Array) -> np.ndarray:
-    offsets = _raw_offsets(strings)
-    return np.frombuffer(strings.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return _buffers(strings)[0]
 
 
 def strings_from(data: np.ndarray, offsets: np.ndarray, kind: pa.DataType | None = None) -> pa.Array:
@@ -52,7 +52,6 @@ def slices_of(sizes: np.ndarray, limit: int) -> Iterator[slice]:
     return map(slice, starts, [*starts[1:], len(sizes)])
 
 
-def _raw_offsets(strings: pa.Array) -> np.ndarray:
-    if not len(strings):
-        return np.zeros(1, np.int64)
-    return np.frombuffer(strings.buffers()[1], np.int64)[strings.offset : strings.offset + len(strings) + 1]
+def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    # A view, since a cast would check that token ids are UTF-8.
+    return string_buffers(strings.view(pa.large_string()))

@@ -12,10 +12,17 @@ from lmkiln.corpus.arrays import as_numpy, lengths_of
 from lmkiln.corpus.cleaning import Cleaning, RowCleaner, resolve_cleaning
 from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, Part, on_side, parts_of
 from lmkiln.corpus.duplicates import count_shared, drop_duplicates
-from lmkiln.corpus.fan_out import map_shards
+from lmkiln.corpus.fan_out import batch_done, map_shards
 from lmkiln.corpus.holdout import RULE_VERSION, SIDES, Side
 from lmkiln.corpus.passages import ends_passage
-from lmkiln.corpus.readers.reading import READERS_VERSION, ReadReport, describe_reading, merge_read_counts, read_shard
+from lmkiln.corpus.readers.reading import (
+    READERS_VERSION,
+    ReadReport,
+    Rows,
+    describe_reading,
+    merge_read_counts,
+    read_shard,
+)
 from lmkiln.corpus.shards import Shard, plan_shards
 from lmkiln.corpus.splitting import Needs, Split, columns_to_read, split_rows
 from lmkiln.corpus.tally import add_counts, describe_drops, sum_counts
@@ -68,7 +75,7 @@ def preprocess_shard(
     report, cleaner = ReadReport(), RowCleaner(cleaning)
     counts: Counts = {"cleaning": {}}
     rows = read_shard(shard, reading, columns_to_read(split, needs), needs.scores, report)
-    cleaned = (cleaner.clean(some, counts["cleaning"]) for some in rows)
+    cleaned = (cleaner.clean(some, counts["cleaning"]) for some in _metered(rows, shard))
     written = _write_rows(split_rows(cleaned, split, needs), out / ROWS_FILE)
     return {**counts, **written, "reading": report.counts()}
 
@@ -76,6 +83,11 @@ def preprocess_shard(
 def refuse_empty_side(counts: Counts, unit: str, own_holdout: bool, findings: Sequence[str] = ()) -> None:
     if problem := _empty_side(counts, unit, own_holdout):
         raise KilnError("\n".join([problem, *findings, *describe_drops(counts)]))
+
+
+def is_uncompressed(shard: Shard) -> bool:
+    """Only then do the bytes of text tell how much of it has been read."""
+    return not any(file.kind.compression or file.kind.format in ("zip", "parquet") for file in shard.files)
 
 
 def _empty_side(counts: Counts, unit: str, own_holdout: bool) -> str:
@@ -96,6 +108,13 @@ def _needs(prompt: Prompt | None) -> Needs:
         return Needs()
     scores = {condition.column for condition in prompt.conditions.values()}
     return Needs(True, tuple(sorted(prompt.columns)), tuple(sorted(scores)))
+
+
+def _metered(batches: Iterable[Rows], shard: Shard) -> Iterator[Rows]:
+    tells_progress = is_uncompressed(shard)
+    for rows in batches:
+        yield rows
+        batch_done(rows.text.nbytes if tells_progress else 0)
 
 
 def _write_rows(batches: Iterator[pa.RecordBatch], path: Path) -> Counts:

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmkiln.corpus.arrays import as_numpy, join_runs, lengths_of, slices_of
+from lmkiln.corpus.arrays import as_numpy, bytes_of, join_runs, lengths_of, slices_of
 from lmkiln.corpus.documents import Part, document_starts, on_side
+from lmkiln.corpus.fan_out import batch_done
 from lmkiln.corpus.holdout import content_hashes, scramble
 from lmkiln.corpus.splitting import Needs, content_of
 from lmkiln.store.artifact import Counts
@@ -33,6 +34,7 @@ def sign_shard(part: Part, kind: str, needs: Needs, *, out: Path) -> Counts:
             # In small portions: a word takes many times its own bytes while it is hashed.
             for some in slices_of(lengths_of(texts) + PERMUTATIONS, 2 << 20):
                 signatures.write((content_hashes if kind == "exact" else _minhashes)(texts[some]).tobytes())
+            batch_done(len(bytes_of(batch["text"])))
     return {}
 
 

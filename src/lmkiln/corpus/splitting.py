@@ -15,7 +15,7 @@ from lmkiln.corpus.passages import cut_passages
 from lmkiln.errors import KilnError
 
 # How much of an unfinished document waits for the next rows, at most.
-MAX_CARRIED_BYTES = 4 << 20
+MAX_CARRIED_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from lmkiln.corpus.arrays import as_numpy, bytes_of, keep_rows
 from lmkiln.corpus.documents import Part, on_side, parts_of, run_starts
 from lmkiln.corpus.examples import Examples, encode_examples, too_repetitive
-from lmkiln.corpus.fan_out import map_shards
+from lmkiln.corpus.fan_out import batch_done, map_shards
 from lmkiln.corpus.framing import Framing, fit_framing, opening_id
 from lmkiln.corpus.holdout import SIDES, Side
 from lmkiln.corpus.preprocessing import refuse_empty_side
@@ -59,6 +59,7 @@ def tokenize_shard(part: Part, tokenizer: Artifact, framing: Framing, min_unique
         for side in SIDES:
             chosen = kept & on_side(batch, side)[examples.first_rows] & (entries["length"] > 0)
             add_counts(counts, _append(out, side, keep_rows(examples.packed, chosen), entries[chosen], counts))
+        batch_done(len(bytes_of(batch["text"])))
     return counts
 
 

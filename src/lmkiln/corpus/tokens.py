@@ -6,6 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from lmkiln.corpus.holdout import NO_HOLDOUT, Side
 from lmkiln.errors import KilnError
@@ -14,8 +15,8 @@ from lmkiln.store.artifact import Artifact
 INDEX_ENTRY = np.dtype(
     [("stop", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("text_start", "<i4"), ("text_stop", "<i4"), ("bytes", "<i4")]
 )
-# Each map holds a file descriptor, and a process may have as few as 256.
-MAPPED_SHARDS = 48
+# Linux allows a process 65,530 maps.
+MAPPED_SHARDS = 8192
 
 
 def ids_file(folder: Path, side: Side) -> Path:
@@ -77,9 +78,9 @@ class Tokens:
 
     def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         folder = self._shards[shard].path
-        # Plain arrays: slicing a memmap costs ten times as much.
-        ids = np.asarray(np.memmap(ids_file(folder, self._side), self._dtype, "r"))
-        return ids, np.asarray(np.memmap(index_file(folder, self._side), INDEX_ENTRY, "r"))
+        return _map_file(ids_file(folder, self._side), self._dtype), _map_file(
+            index_file(folder, self._side), INDEX_ENTRY
+        )
 
     def _index_field(self, name: str) -> np.ndarray:
         return np.concatenate([self._mapped(shard)[1][name].copy() for shard in range(len(self._shards))])
@@ -94,3 +95,9 @@ def open_tokens(tokens: Artifact, side: Side) -> Tokens:
     if side == "holdout":
         require_holdout(tokens)
     return Tokens(tokens, side)
+
+
+def _map_file(path: Path, dtype: np.dtype) -> np.ndarray:
+    """Unlike numpy's, Arrow's map outlives its file descriptor, of which a process may have as few as 256."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)

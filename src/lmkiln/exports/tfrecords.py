@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from lmkiln.corpus.arrays import as_numpy, bytes_of, lengths_of
 from lmkiln.corpus.cleaning import Cleaned, RowCleaner, resolve_cleaning
 from lmkiln.corpus.examples import pack_ids
+from lmkiln.corpus.preprocessing import is_uncompressed
 from lmkiln.corpus.readers.reading import ReadReport, Rows, describe_reading, read_shard
 from lmkiln.corpus.shards import Shard
 from lmkiln.corpus.splitting import cut_before_whitespace
@@ -87,9 +88,7 @@ def _documents(
     if split and not reading.separator and not reading.document:
         reading = reading.model_copy(update={"separator": SEPARATOR})
     shard = Shard(tuple(files), sum(file.size for file in files))
-    # A compressed file's text has no known size.
-    is_packed = any(file.kind.compression or file.kind.format != "text" for file in files)
-    with progress("Tokenizing", 0 if is_packed else shard.size / 1e6, "MB") as work:
+    with progress("Tokenizing", shard.size / 1e6 if is_uncompressed(shard) else 0, "MB") as work:
         for rows in read_shard(shard, reading, [], [], report):
             if len((left := cleaner.clean(_split_cells(rows) if split else rows, counts)).text):
                 yield left

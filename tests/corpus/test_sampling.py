@@ -1,0 +1,24 @@
+from lmkiln.corpus.sampling import sample_texts
+
+
+def sample(prepared, max_bytes, seed=0):
+    batches = sample_texts(prepared.documents, "train", max_bytes, seed, prepared.spec.prompt)
+    return [text for texts in batches for text in texts.to_pylist()]
+
+
+def test_a_sample_is_bounded_seeded_and_from_all_over_the_training_side(prepare, sentences):
+    prepared = prepare(sentences(4000))
+    training, chosen = prepared.texts("train"), sample(prepared, 30_000)
+    assert 24_000 < len("".join(chosen).encode()) < 36_000
+    assert set(chosen) <= set(training)
+    assert training.index(chosen[-1]) > 3500
+    assert chosen == sample(prepared, 30_000) != sample(prepared, 30_000, seed=1)
+
+
+def test_a_small_corpus_is_given_whole_and_in_its_template(prepare, captions, conditioned):
+    prepared = prepare(captions, conditioned)
+    assert sample(prepared, 10**6) == prepared.texts("train")
+
+
+def test_one_uncut_book_is_sampled_in_passages(prepare, book):
+    assert 50_000 < len("".join(sample(prepare(book(12_000), holdout=["x"]), 100_000)).encode()) < 140_000
