@@ -11,11 +11,11 @@ from httpx import HTTPError
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
-from prefect.states import Failed
 from rich.markup import escape
 
 from lmkiln.errors import KilnError
 from lmkiln.progress import Progress, showing_progress, throttled
+from lmkiln.tasks.stage_task import failed
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -26,14 +26,22 @@ def reported(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        for name in ("prefect.flow_runs", "prefect.task_runs"):
+            logging.getLogger(name).addFilter(_fit_for_watching)
         with _sending_logs(), showing_progress(throttled(_ProgressArtifacts().show, first_after=5, every=10)):
             try:
                 return function(*args, **kwargs)
             except KilnError as error:
                 log.error("%s", error, extra={"only_for_prefect": True})
-                return Failed(message=str(error), data=error)
+                return failed(error)
 
     return run
+
+
+def _fit_for_watching(record: logging.LogRecord) -> bool:
+    """For Prefect's own lines, which quote our errors. It stays on, since the last come after the flow has returned."""
+    record.msg, record.args = escape(record.getMessage()), ()
+    return not (record.exc_info and isinstance(record.exc_info[1], KilnError))
 
 
 class _LogSender(APILogHandler):

@@ -41,5 +41,4 @@ def register(result: Evaluated, weights: Artifact, tokens: Artifact, name: str) 
         verdict = version.tags.get(VERDICT_TAG) or judge(client, version)
         champion = champion_of(client, name)
     promoted = champion is not None and champion.version == version.version
-    link = run_link(run.info.experiment_id, run.info.run_id)
-    return Registered(run.info.run_id, link, int(version.version), promoted, verdict, cached=bool(known))
+    return Registered(run.info.run_id, run_link(run), int(version.version), promoted, verdict, cached=bool(known))

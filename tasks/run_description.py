@@ -1,6 +1,5 @@
 """What MLflow is told of a run before it trains, and the links between the two UIs."""
 
-import logging
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.recipe.schema import Recipe
@@ -11,11 +10,7 @@ from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.download import Inputs
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
-
     from lmkiln.tracking.runs import RunDescription
-
-log = logging.getLogger(__name__)
 
 
 def describe_run(
@@ -41,15 +36,10 @@ def describe_run(
     return RunDescription(spec.name, key, recipe, checksums | links | code_tags(), texts)
 
 
-def link_from_prefect(run: "Run") -> None:
+def link_from_prefect(link: str) -> None:
     from prefect.artifacts import create_link_artifact
 
-    from lmkiln.tracking.client import run_link
-
-    link = run_link(run.info.experiment_id, run.info.run_id)
     create_link_artifact(link, "This run in MLflow", key="mlflow-run", description="Curves, samples and the model")
-    if run.info.status != "FINISHED":
-        log.info("Curves: %s", link)
 
 
 def _without_secrets(value: Any) -> Any:

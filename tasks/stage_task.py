@@ -62,19 +62,25 @@ def stage_task(name: str, describe: Callable[[Any], str]) -> Callable[[Callable[
     return decorate
 
 
+def failed(error: KilnError) -> Any:
+    """The state to return for a user's mistake. Raised, it would be logged with a traceback."""
+    from prefect.states import Failed
+
+    return Failed(message=str(error).partition("\n")[0], data=error)
+
+
 def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Not at the top: `plan` and `inspect` walk the graph without Prefect, and would wait a second for it.
     from prefect import task
     from prefect.cache_policies import NO_CACHE
-    from prefect.states import Completed, Failed, State
+    from prefect.states import Completed, State
     from prefect.utilities.annotations import opaque
 
     def run(*inputs: Any) -> State:
         try:
             result = function(*args, **kwargs)
         except KilnError as error:
-            # Raised, a user's mistake would be logged with a traceback.
-            return Failed(message=str(error), data=error)
+            return failed(error)
         return Completed(name="Cached" if result.cached else "Completed", data=result)
 
     # Prefect draws an edge for each argument that another task returned. It need not look inside them.

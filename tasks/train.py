@@ -1,5 +1,7 @@
 """The train task: the train stage, inside its MLflow run."""
 
+import logging
+
 from lmkiln.progress import spoken_duration
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.schema import Recipe
@@ -13,6 +15,8 @@ from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.launcher import Listener
 from lmkiln.training.stage import Surroundings, forget_checkpoints, trained_weights
+
+log = logging.getLogger(__name__)
 
 
 def _describe(weights: Artifact) -> str:
@@ -33,7 +37,7 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
     if is_looking_only():
         return build(print)
 
-    from lmkiln.tracking.client import connection
+    from lmkiln.tracking.client import connection, run_link
     from lmkiln.tracking.curves import sending_curves
     from lmkiln.tracking.runs import find_run, running
 
@@ -41,10 +45,11 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
     with open_store().lock("tracking", key), connection() as client:
         run = find_run(client, spec.name, key)
         if run and run.info.status == "FINISHED" and (weights := open_store().find("train", key)):
-            link_from_prefect(run)
+            link_from_prefect(run_link(run))
             return weights
         with running(client, describe_run(spec, key, inputs, tokenizer, tokens, data_report)) as run:
-            link_from_prefect(run)
+            link_from_prefect(run_link(run))
+            log.info("Curves: %s", run_link(run))
             with sending_curves(client, run.info.run_id) as listen:
                 weights = build(listen)
                 for event in weights.counts["history"] if weights.cached else []:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.recipe.merging import Settings, merge
-from lmkiln.recipe.mistakes import describe_mistakes
+from lmkiln.recipe.mistakes import describe_mistakes, misspelt_nulls
 from lmkiln.recipe.paths import anchor_paths
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.yaml_text import parse_yaml
@@ -24,8 +24,12 @@ MAX_RECIPE_BYTES = 1_000_000
 def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Recipe:
     names = recipe_list(recipes)
     layers = [(name, _read_layer(name)) for name in names]
-    if overrides:
-        layers.append(("the overrides", anchor_paths(_nest(overrides), Path.cwd())))
+    # Nulls go first, so that `model=null model.depth=4` means that depth and nothing else.
+    for is_null in (True, False):
+        chosen = {key: value for key, value in (overrides or {}).items() if (value is None) == is_null}
+        layers.append(("the overrides", anchor_paths(_nest(chosen), Path.cwd())))
+    if misspelt := [f"{place}: {line}" for place, settings in layers for line in misspelt_nulls(settings)]:
+        raise KilnError("\n".join(misspelt))
     try:
         return Recipe.model_validate(reduce(merge, (settings for _, settings in layers), {}))
     except ValidationError as error:

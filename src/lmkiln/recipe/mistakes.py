@@ -8,7 +8,16 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from lmkiln.errors import did_you_mean
+from lmkiln.recipe.merging import Settings
 from lmkiln.recipe.schema import Recipe
+
+# What other trainers call the same thing.
+ALIASES = {"learning_rate": "lr", "max_steps": "steps", "dataset": "data", "max_length": "context_length"}
+# For these, pydantic would quote a regular expression.
+IN_WORDS = {
+    "name": "a text of letters, digits, dots, dashes and underscores",
+    "train.warmup": 'a number of steps, or a share such as "10%"',
+}
 
 
 def describe_mistakes(error: ValidationError, place_of: Callable[[list[str]], str]) -> str:
@@ -18,15 +27,31 @@ def describe_mistakes(error: ValidationError, place_of: Callable[[list[str]], st
     return "\n".join(f"{place_of(list(key))}: {_describe(key, findings)}" for key, findings in by_key.items())
 
 
+def misspelt_nulls(settings: Settings, section: tuple[str, ...] = ()) -> Iterator[str]:
+    """Merging takes a null away, so validation never sees its key."""
+    known = _children(_annotation_at(list(section)))
+    for name, value in settings.items():
+        if value is None and known and name not in known:
+            yield _no_such_key((*section, str(name)))
+        elif isinstance(value, dict):
+            yield from misspelt_nulls(value, (*section, str(name)))
+
+
+def _no_such_key(key: tuple[str, ...]) -> str:
+    return f"there is no key {'.'.join(key)}. {_suggest_key(key)}"
+
+
 def _describe(key: tuple[str, ...], findings: list[ErrorDetails]) -> str:
     name, first = ".".join(key) or "the recipe", findings[0]
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        return f"there is no key {name}. {_suggest_key(key)}"
+        return _no_such_key(key)
     if first["type"] == "missing":
         needed = "data.source" if name == "data" else name
         return f"{needed} is missing. Add it to the recipe, or pass it as the override {needed}=..."
     if first["type"] == "value_error":
         return f"{name}: {first['ctx']['error']}"
+    if name in IN_WORDS:
+        return f"{name} is {first['input']!r:.80}, but should be {IN_WORDS[name]}."
     wanted = " or ".join(dict.fromkeys(_wanted(finding) for finding in findings))
     return f"{name} is {first['input']!r:.80}, but {wanted}."
 
@@ -47,10 +72,6 @@ def _suggest_key(key: tuple[str, ...]) -> str:
         if nearest
         else did_you_mean(wrong, _children(_annotation_at(section)))
     )
-
-
-# What other trainers call the same thing.
-ALIASES = {"learning_rate": "lr", "max_steps": "steps", "dataset": "data", "max_length": "context_length"}
 
 
 def _key_of(finding: ErrorDetails) -> tuple[str, ...]:

@@ -1,5 +1,8 @@
 """Makes the paths in a layer of settings absolute, so that they mean the same wherever the run happens."""
 
+# ruff: noqa: PTH110, PTH111 (pathlib raises for a name that is too long, or an unknown ~user)
+
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +21,11 @@ def anchor_paths(settings: Settings, folder: Path, section: str = "") -> Setting
 def anchor_source(source: str, folder: Path) -> str:
     """In a chain such as zip://member::archive.zip, the last link is the place."""
     *inner, place = source.split("::")
-    return source if "://" in place or not place else "::".join([*inner, str(folder / Path(place).expanduser())])
+    return source if "://" in place or not place else "::".join([*inner, str(folder / os.path.expanduser(place))])
 
 
 def anchor_repo(repo: str, folder: Path) -> str:
-    is_path = repo.startswith((".", "~")) or (folder / repo).exists()
+    is_path = repo.startswith((".", "~")) or os.path.exists(folder / repo)
     return anchor_source(repo, folder) if is_path else repo
 
 

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from lmkiln.errors import KilnError
 
@@ -14,6 +15,8 @@ MAX_DEPTH = 32
 def parse_yaml(text: str | bytes, place: str) -> Any:
     try:
         value = YAML(typ="safe", pure=True).load(text)
+    except ReaderError as error:
+        raise KilnError(f"{place} is not text in UTF-8, at byte {error.position}. Save it as UTF-8.") from error
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""

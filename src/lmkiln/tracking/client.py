@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlflow import MlflowClient
+from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from lmkiln.errors import KilnError
@@ -26,7 +27,8 @@ def connection() -> Iterator[MlflowClient]:
         raise KilnError(without_secrets(f"MLflow at {uri} failed: {error.message[:500]}")) from error
 
 
-def run_link(experiment_id: str, run_id: str) -> str:
+def run_link(run: Run) -> str:
     external = external_tracking_uri() or ""
     base = without_secrets(external.rstrip("/")) if external.startswith("http") else mlflow_ui()
-    return f"{base}/#/experiments/{experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
+    page = f"experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    return f"{base}/#/{page}/model-metrics?workflowType=machine_learning"

@@ -122,7 +122,7 @@ class Trainer:
                 raise KilnError(
                     f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
                 )
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
             compile_layers(self.model, shapes_vary=self.data.tokens.prompted)
 

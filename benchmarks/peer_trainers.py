@@ -1,0 +1,102 @@
+"""transformers.Trainer or TRL's SFTTrainer, on the examples of lmkiln's steps, in their order, with its rates."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from lmkiln.batching.order import TrainingSet
+from lmkiln.corpus.tokens import open_tokens
+from lmkiln.models.building import fit_vocabulary, load_model
+from lmkiln.store.folder import open_store
+
+
+class StepTimer(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *arguments, **options):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    on_train_begin = on_step_end
+
+
+def rows_of_steps(request):
+    """Within a step the order changes nothing, so each is sorted by length: that spares the peers padding."""
+    data = TrainingSet(open_tokens(open_store().find(*request["tokens"]), "train"), request["context_length"])
+    for index in range(request["steps"]):
+        examples = data.step(index, request["batch_size"], seed=0)
+        for number in np.argsort(examples.lengths):
+            length = examples.lengths[number]
+            targets = examples.targets[number, :length]
+            labels = [-100, *np.where(targets < 0, -100, targets).tolist()]
+            yield {"input_ids": [*examples.inputs[number, :length].tolist(), int(targets[-1])], "labels": labels}
+
+
+def padded_to(width):
+    def collate(rows):
+        def column(values, filler):
+            return torch.tensor([(row + [filler] * width)[:width] for row in values])
+
+        return {
+            "input_ids": column([row["input_ids"] for row in rows], 0),
+            "labels": column([row["labels"] for row in rows], -100),
+            "attention_mask": column([[1] * len(row["labels"]) for row in rows], 0),
+        }
+
+    return collate
+
+
+def arguments_of(request):
+    return {
+        "output_dir": request["out"],
+        "per_device_train_batch_size": request["micro_batch"],
+        "gradient_accumulation_steps": request["batch_size"] // request["micro_batch"],
+        "max_steps": request["steps"],
+        "learning_rate": request["lr"],
+        "lr_scheduler_type": request.get("schedule", "constant"),
+        "warmup_steps": request.get("warmup", 0),
+        "bf16": request["precision"] == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "torch_compile": request.get("compile", False),
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def plain_trainer(model, rows, request):
+    arguments = transformers.TrainingArguments(**arguments_of(request), remove_unused_columns=False)
+    return transformers.Trainer(model, arguments, padded_to(request["pad_to"]), rows)
+
+
+def sft_trainer(model, rows, request):
+    import datasets
+    import trl
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request["tokenizer"])
+    arguments = trl.SFTConfig(**arguments_of(request), **request["sft"])
+    return trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer)
+
+
+def main(request):
+    model, timer = load_model(Path(request["model"])), StepTimer()
+    fit_vocabulary(model, request["vocab_size"])
+    trainer = (sft_trainer if "sft" in request else plain_trainer)(model, list(rows_of_steps(request)), request)
+    trainer.add_callback(timer)
+    trainer.train()
+    model.save_pretrained(request["out"])
+    print(json.dumps({"step_seconds": np.diff(timer.times).tolist()}))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,162 @@
+"""One newcomer's walk, with a real server, worker and MLflow. The tests run in order and share it."""
+
+import asyncio
+import json
+import re
+import socket
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import pytest
+from mlflow import MlflowClient
+from prefect.client.orchestration import PrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+
+from lmkiln.services.addresses import free_port
+
+STAGES = ["download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register"]
+
+
+@pytest.fixture(scope="module")
+def demo(project):
+    # The environment that runs these tests stands in for a new one.
+    done = project.shell("make --assume-old=.venv/.installed demo", activated=False)
+    return done.stdout, project.processes()
+
+
+@pytest.fixture(scope="module")
+def pasted(project, demo):
+    return project.shell(demo[0].partition("Paste these next:")[2], check=False, activated=False)
+
+
+@pytest.fixture(scope="module")
+def services(project, pasted):
+    return project.json("lmkiln status")
+
+
+@pytest.fixture(scope="module")
+def mlflow_run(demo, services):
+    client = MlflowClient(services["mlflow"]["url"], services["mlflow"]["url"])
+    return client, client.get_run(re.search(r"/runs/(\w+)", demo[0])[1])
+
+
+def from_prefect(services, flow_run_id):
+    async def ask():
+        async with PrefectClient(f"{services['prefect']['url']}/api") as client:
+            only = FlowRunFilter.model_validate({"id": {"any_": [flow_run_id]}})
+            return await client.read_task_runs(flow_run_filter=only), await client.read_artifacts(flow_run_filter=only)
+
+    return asyncio.run(ask())
+
+
+def test_the_demo_prints_samples_that_obey_and_leaves_no_process(demo):
+    output, left_running = demo
+    obeying, drawn = map(int, re.search(r"(\d+) of (\d+) samples obey", output).groups())
+    assert obeying >= 0.9 * drawn > 0
+    assert re.search(r"sim=low aes=low iqa=low: A (blurry|grainy) photo of a (dull|shabby) \w+\n", output)
+    assert float(re.search(r"Held-out loss ([\d.]+)", output)[1]) < 1
+    assert "synthetic" in output
+    assert left_running == []
+
+
+def test_the_pasted_lines_reach_coco_which_shows_the_cause_and_both_ways_out(pasted, services):
+    assert {service["state"] for service in services.values()} == {"up"}
+    assert f"This run in MLflow: {services['mlflow']['url']}/#/experiments/" in pasted.stdout
+    assert pasted.returncode == 1
+    assert "HF_ENDPOINT" in pasted.stdout
+    assert """--watch -p overrides='{"data.source": "/path/to/data.pt"}'""" in pasted.stdout
+    synthetic = re.search(r"prefect deployment run .*builtin://captions.*", pasted.stdout)[0].strip()
+    assert synthetic in (Path(__file__).parents[2] / "README.md").read_text()
+    assert "Traceback" not in pasted.stdout + pasted.stderr
+
+
+def test_mlflow_holds_the_run(project, mlflow_run):
+    client, run = mlflow_run
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["data.source"], run.data.params["plan.steps"]) == ("builtin://captions", "200")
+    assert run.data.tags["mlflow.source.git.commit"] == project.shell("git rev-parse HEAD").stdout.strip()
+    assert {"checksum.data", "checksum.tokenizer", "version.torch", "version.lmkiln"} <= run.data.tags.keys()
+    for curve in ("loss", "lr", "examples_per_second", "tokens_per_second"):
+        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, curve)) == list(range(1, 201))
+    assert 0 < run.data.metrics["holdout_bits_per_byte"] < run.data.metrics["holdout_loss"] < 1
+    assert {"recipe.yaml", "data_report.md", "samples.txt"} <= {
+        file.path for file in client.list_artifacts(run.info.run_id)
+    }
+    samples = json.loads(Path(client.download_artifacts(run.info.run_id, "samples.json")).read_text())
+    assert len({tuple(sample["conditions"].values()) for sample in samples}) == 27
+    assert client.get_model_version_by_alias("demo", "champion").run_id == run.info.run_id
+
+
+def test_the_two_runs_link_to_each_other_and_prefect_has_the_graph(services, mlflow_run):
+    _, run = mlflow_run
+    page, _, flow_run_id = run.data.tags["prefect.flow_run_url"].rpartition("/")
+    assert page == f"{services['prefect']['url']}/runs/flow-run"
+    tasks, artifacts = from_prefect(services, flow_run_id)
+    assert any(artifact.key == "mlflow-run" and run.info.run_id in artifact.data for artifact in artifacts)
+    by_name = {task.name.rpartition("-")[0]: task for task in tasks}
+    assert {name: task.state.name for name, task in by_name.items()} == dict.fromkeys(STAGES, "Completed")
+    assert by_name["tokenize"].id in {
+        parent.id for parents in by_name["train"].task_inputs.values() for parent in parents
+    }
+
+
+def test_a_repeated_deployment_run_is_cached_throughout(project, services):
+    output = project.shell("prefect deployment run train-lm/demo --watch").stdout
+    assert re.findall(r"([\w-]+) +(built|cached) ", output) == [(stage, "cached") for stage in STAGES]
+    assert output.count("prefect.task-run.Cached") == len(STAGES)
+
+
+def test_markup_in_a_users_text_does_not_break_the_watching_terminal(project, services):
+    done = project.shell(
+        """prefect deployment run train-lm/demo --watch -p overrides='{"train.[/b]": 1}'""", check=False
+    )
+    assert "there is no key train.[/b]" in done.stdout
+
+
+def test_the_champion_generates_what_its_conditions_ask(project, services):
+    asking = "lmkiln generate demo@champion --condition sim=high --condition iqa=low --count 20 --seed 1 --json"
+    texts = [json.loads(line)["text"] for line in project.shell(asking).stdout.splitlines()]
+    assert len(texts) == 20
+    assert sum(bool(re.fullmatch(r"A (blurry|grainy) photo of a( \w+){6}", text)) for text in texts) >= 18
+
+
+def test_a_page_from_another_origin_is_not_let_in(services):
+    def allowed(origin):
+        asking = Request(f"{services['prefect']['url']}/api/health", headers={"Origin": origin})
+        return urlopen(asking).headers["Access-Control-Allow-Origin"]
+
+    assert allowed(services["prefect"]["url"]) == services["prefect"]["url"]
+    assert allowed("http://127.0.0.2:8000") is None
+
+
+def test_up_is_safe_to_repeat_and_down_leaves_no_process_and_no_profile(project, services):
+    def recorded():
+        return {path.name: path.read_text() for path in (project.folder / ".lmkiln/services").glob("*.pid")}
+
+    before = recorded()
+    assert project.json("lmkiln up") == services
+    assert recorded() == before != {}
+    assert project.json("lmkiln down") == {"stopped": ["worker", "mlflow", "prefect"]}
+    assert project.processes() == []
+    assert {service["state"] for service in project.json("lmkiln status").values()} == {"down"}
+    assert not [
+        *Path(project.environment["HOME"]).glob(".prefect/*.toml"),
+        *Path(project.environment["HOME"]).glob("**/*.db"),
+    ]
+
+
+@pytest.mark.parametrize("service", ["prefect", "mlflow"])
+def test_a_taken_port_is_named_with_its_option(project, service):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = project.shell(f"lmkiln up --{service}-port {port}", check=False)
+    assert done.returncode == 1
+    assert f"Port {port}" in done.stderr
+    assert f"--{service}-port" in done.stderr
+    assert project.processes() == []
+
+
+def test_the_prefect_command_follows_the_server_to_another_port(project):
+    port = free_port()
+    assert project.json(f"lmkiln up --prefect-port {port}")["prefect"]["url"].endswith(f":{port}")
+    assert "coco-captions" in project.shell("COLUMNS=200 prefect deployment ls").stdout

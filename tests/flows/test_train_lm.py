@@ -1,0 +1,217 @@
+"""The Python call and the commands, with one real Prefect server and MLflow's database."""
+
+import json
+import math
+import os
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+
+import pyarrow.csv
+import pytest
+import torch
+from mlflow import MlflowClient
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import lmkiln
+from lmkiln.services.mlflow_server import tracking_uri
+from lmkiln.services.prefect_server import server_for_a_run
+from lmkiln.sources.synthetic import synthetic_captions
+
+TINY = {"model.config": {"hidden_size": 32}, "train.steps": 30}
+DATA_STAGES = ["download", "preprocess", "train-tokenizer", "tokenize"]
+MODEL_STAGES = ["train", "evaluate", "register"]
+LMKILN = [sys.executable, "-c", "from lmkiln.cli.app import main; main()"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LMKILN_HOME", str(folder := tmp_path_factory.mktemp("home")))
+        with server_for_a_run() as address:
+            patch.setenv("PREFECT_API_URL", address())
+            yield folder
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "captions.csv"
+    pyarrow.csv.write_csv(synthetic_captions().slice(0, 1000), path)
+    return TINY | {"data.source": path}
+
+
+@pytest.fixture(scope="module")
+def first(recipe):
+    return lmkiln.train("demo", recipe)
+
+
+def having(result, status):
+    return [name for name, stage in result["stages"].items() if stage["status"] == status]
+
+
+def words(overrides):
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
+
+
+def test_a_first_run_builds_every_stage_and_reports_it(first):
+    assert (having(first, "built"), having(first, "skipped")) == (DATA_STAGES + MODEL_STAGES, ["publish"])
+    assert first["data"]["documents"] == 1000
+    assert first["promoted"]
+    assert set(first["metrics"]) == {
+        "holdout_loss",
+        "holdout_bits_per_byte",
+        "examples_per_second",
+        "tokens_per_second",
+        "train_seconds",
+    }
+
+
+def test_the_same_bytes_at_another_path_build_nothing_and_import_no_torch(first, recipe, tmp_path):
+    moved = recipe | {
+        "data.source": shutil.copy(recipe["data.source"], tmp_path / "other.csv"),
+        "train.micro_batch_tokens": 64,
+    }
+    done = subprocess.run(
+        [*LMKILN, "train", "demo", *words(moved), "--json"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},
+    )
+    again = json.loads(done.stdout)
+    assert having(again, "cached") == DATA_STAGES + MODEL_STAGES
+    assert again | {"stages": None} == first | {"stages": None}
+    assert not re.search(r"\| +(torch|datasets)$", done.stderr, re.MULTILINE)
+    assert "\x1b" not in done.stderr
+
+
+def test_a_new_rate_reruns_training_and_what_follows_and_a_worse_model_is_not_promoted(first, recipe):
+    slower = recipe | {"train.lr": 1e-4}
+    plan = lmkiln.plan("demo", slower)
+    assert (having(plan, "cached"), having(plan, "may run")) == (DATA_STAGES, ["evaluate", "register"])
+    assert plan["stages"]["train"] == {"status": "would run", "reason": "changed: train.lr"}
+    result = lmkiln.train("demo", slower)
+    assert having(result, "built") == MODEL_STAGES
+    assert result["mlflow_run_id"] != first["mlflow_run_id"]
+    assert result["metrics"]["holdout_loss"] > first["metrics"]["holdout_loss"]
+    assert not result["promoted"]
+    assert having(lmkiln.plan("demo", slower), "cached") == DATA_STAGES + MODEL_STAGES
+
+
+def test_new_sampling_defaults_do_not_train_again(first, recipe):
+    result = lmkiln.train("demo", recipe | {"sampling.temperature": 0})
+    assert having(result, "built") == ["evaluate", "register"]
+    assert (
+        len(
+            {
+                sample["text"]
+                for sample in lmkiln.generate(result["model_dir"], "A", dict.fromkeys(["sim", "aes", "iqa"], "low"), 5)
+            }
+        )
+        == 1
+    )
+
+
+def test_a_changed_byte_is_noticed_although_size_and_times_are_as_before(first, recipe, tmp_path):
+    path = tmp_path / "captions.csv"
+    shutil.copy(recipe["data.source"], path)
+    assert having(lmkiln.prepare("demo", recipe | {"data.source": path}), "cached") == DATA_STAGES
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"photo", b"phota", 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert having(lmkiln.plan("demo", recipe | {"data.source": path}), "would run") == ["download"]
+    assert having(lmkiln.prepare("demo", recipe | {"data.source": path}), "built") == DATA_STAGES
+    assert "train" not in having(lmkiln.plan("demo", recipe | {"data.source": path}), "cached")
+
+
+def test_plain_transformers_gives_the_exported_model_the_reported_score(first, recipe):
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(first["model_dir"]),
+        AutoTokenizer.from_pretrained(first["model_dir"]),
+    )
+    shown = subprocess.run(
+        [*LMKILN, "inspect", "demo", *words(recipe), "--limit", "0", "--json"], capture_output=True, check=True
+    )
+    held_out = [row["text"] for row in map(json.loads, shown.stdout.splitlines()) if row["split"] == "holdout"]
+    nats = tokens = size = 0
+    for text in held_out:
+        prompt, _, caption = text.partition("Query:")
+        ids = torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id]])
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(tokenizer.encode(prompt + "Query:")), -100)
+        nats += model(ids, labels=labels, num_items_in_batch=1).loss.item()
+        tokens, size = tokens + (labels >= 0).sum().item(), size + len(caption.encode())
+    assert first["metrics"]["holdout_loss"] == pytest.approx(nats / tokens, rel=1e-4)
+    assert first["metrics"]["holdout_bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-4)
+
+
+def test_a_new_tracking_server_gets_the_whole_history_without_training(first, recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/other.db")
+    monkeypatch.chdir(tmp_path)
+    result = lmkiln.train("demo", recipe)
+    assert having(result, "built") == ["register"]
+    assert len(MlflowClient(uri).get_metric_history(result["mlflow_run_id"], "loss")) == 30
+
+
+def test_a_killed_run_continues_in_the_same_mlflow_run_with_no_doubled_point(first, recipe):
+    longer = recipe | {"name": "killed", "train.steps": 600, "train.checkpoint_every": 100, "train.evaluate_every": 150}
+    client = MlflowClient(tracking_uri())
+    states = []
+    for step, how in (("150", signal.SIGTERM), ("450", signal.SIGKILL)):
+        with subprocess.Popen([*LMKILN, "train", "demo", *words(longer)], stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr if line.startswith(f"Step {step}"))
+            process.send_signal(how)
+            process.communicate()
+        (run,) = client.search_runs([client.get_experiment_by_name("killed").experiment_id])
+        states.append(run.info.status)
+    assert lmkiln.train("demo", longer)["mlflow_run_id"] == run.info.run_id
+    assert [*states, client.get_run(run.info.run_id).info.status] == ["KILLED", "RUNNING", "FINISHED"]
+    assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "loss")) == list(range(1, 601))
+
+
+def test_coco_teaches_the_end_token_with_gpt2s_tokenizer_which_has_no_pad_token(tmp_path):
+    GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, n_positions=128)).save_pretrained(tmp_path)
+    small = {"data.source": "builtin://captions", "train.steps": 80, "train.batch_size": 16, "train.lr": 0.02}
+    result = lmkiln.train("coco", small | {"model.pretrained": tmp_path, "tokenizer.source": "openai-community/gpt2"})
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(result["model_dir"]),
+        AutoTokenizer.from_pretrained(result["model_dir"]),
+    )
+    prompt = tokenizer(
+        "<|startoftext|>Similarity: high, Aesthetic: low, DeQA Quality: low, Query:", return_tensors="pt"
+    )
+    assert (tokenizer.pad_token, prompt.input_ids[0, 0]) == (None, 50257)
+    written = model.generate(**prompt, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    assert written[-1] == tokenizer.eos_token_id == 50256
+    assert re.fullmatch(r" A \w+ photo of a( \w+){2,6}", tokenizer.decode(written[:-1]))
+
+
+def test_plain_text_needs_only_a_name_and_a_source(tmp_path):
+    (tmp_path / "captions.txt").write_text("\n".join(synthetic_captions()["texts"].to_pylist()))
+    (tmp_path / "plain.yaml").write_text("name: plain\ndata: {source: captions.txt}")
+    result = lmkiln.train(tmp_path / "plain.yaml")
+    assert result["metrics"]["holdout_bits_per_byte"] < 0.6
+    (sample,) = lmkiln.generate("plain@champion", "A sharp", seed=0)
+    assert sample["text"].startswith("A sharp photo of a ")
+
+
+@pytest.mark.parametrize(
+    ("model", "conditions", "message"),
+    [
+        ("demo@champion", {"sim": "huge"}, "low, medium, high"),
+        ("demo@champion", {"size": "high"}, "sim, aes, iqa"),
+        ("demo@99", {}, "has no version 99. It has 1"),
+        ("nobody@champion", {}, "The registered ones are: .*demo"),
+    ],
+)
+def test_generate_lists_the_right_choices(first, model, conditions, message):
+    with pytest.raises(lmkiln.KilnError, match=message):
+        lmkiln.generate(model, conditions=conditions)
+
+
+def test_with_no_server_one_is_started_for_the_run_and_keeps_its_record(project):
+    assert having(project.json("lmkiln prepare demo"), "built") == DATA_STAGES
+    assert project.processes() == []
+    with sqlite3.connect(project.folder / ".lmkiln/prefect/prefect.db") as database:
+        assert database.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 4

@@ -1,0 +1,68 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from lmkiln.errors import KilnError
+from lmkiln.models.building import new_model
+from lmkiln.models.configuring import config_values, matrix_parameters
+from lmkiln.models.parameters import flops_per_token
+from lmkiln.training.planning import make_plan
+
+SILENT = {"model": None, "model.config": None, "train.steps": None, "train.batch_size": None}
+LAPTOP = SimpleNamespace(usual_flops=240e9, best_precision="bf16")
+H100 = SimpleNamespace(usual_flops=400e12, best_precision="bf16")
+
+
+class Corpus:
+    prompted, vocab_size = False, 8192
+
+    def __init__(self, size):
+        self.stream_length, self.lengths = int(size), np.array([int(size)])
+
+
+def plan_for(make_job, size, hardware, overrides=None):
+    return make_plan(make_job(SILENT | (overrides or {})), Corpus(size), hardware, print)
+
+
+def tokens_of(plan):
+    return plan.steps * plan.batch_size * plan.context_length
+
+
+def test_the_default_depth_grows_with_the_corpus_and_the_device(make_job):
+    depths = [plan_for(make_job, size, H100).depth for size in (3e5, 1e7, 1e8, 1e11)]
+    assert depths == sorted(set(depths))
+    assert plan_for(make_job, 1e11, LAPTOP).depth < depths[-1]
+
+
+@pytest.mark.parametrize("size", [1e5, 1e7, 1e10])
+@pytest.mark.parametrize("hardware", [LAPTOP, H100])
+def test_the_default_horizon_is_at_most_four_epochs_and_half_an_hour(make_job, size, hardware):
+    plan = plan_for(make_job, size, hardware)
+    assert tokens_of(plan) <= 4.05 * size
+    assert 6 * matrix_parameters(plan.depth, 8192) * tokens_of(plan) <= 1.01 * 1800 * hardware.usual_flops
+    assert plan.steps >= 100
+
+
+def test_whatever_the_recipe_gives_stands(make_job):
+    given = {"batch_size": 3, "optimizer": "adamw", "lr": 0.123, "weight_decay": 0, "warmup": 7, "schedule": "linear"}
+    shape = {"model.depth": 3, "model.context_length": 100, "model.config": {"hidden_size": 96}, "train.epochs": 1.5}
+    plan = plan_for(make_job, 30_000, LAPTOP, shape | {f"train.{key}": value for key, value in given.items()})
+    assert {key: getattr(plan, key) for key in given} == given
+    assert (plan.depth, plan.context_length, plan.config["hidden_size"], plan.steps) == (3, 100, 96, 150)
+
+
+def test_the_parameter_count_of_the_rules_is_that_of_the_model():
+    with torch.device("meta"):
+        model = new_model("qwen3", config_values("qwen3", 6, 128, {}), 1000)
+    assert flops_per_token(model, attended=0) == 6 * matrix_parameters(6, 1000)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "message"),
+    [("lama", {}, "Did you mean llama"), ("llama", {"hiden_size": 8}, "Did you mean hidden_size")],
+)
+def test_a_wrong_architecture_or_key_gets_the_nearest_right_one(architecture, config, message):
+    with pytest.raises(KilnError, match=message):
+        config_values(architecture, 2, 64, config)

@@ -1,0 +1,34 @@
+import pytest
+
+from lmkiln.training.loop import Stopped
+
+
+def assert_same_run(one, other):
+    for name in ("loss", "gradient_norm", "interim_holdout_loss"):
+        assert [step for step, _ in one.curve(name)] == [step for step, _ in other.curve(name)]
+        assert one.values(name) == pytest.approx(other.values(name), rel=2e-3)
+    assert one.weights.keys() == other.weights.keys()
+    assert all((weight - other.weights[name]).norm() <= 0.02 * weight.norm() for name, weight in one.weights.items())
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_run_moves_from_one_rank_to_two_and_back_with_uneven_batches(train, train_in_child, make_job, sharding):
+    settings = {"train.batch_size": 7, "train.micro_batch_tokens": 50, "train.checkpoint_every": 3}
+    job = make_job(settings)
+    with pytest.raises(Stopped):
+        train(job=job, stop_at=3)
+    two = job.model_copy(update={"execution": job.execution.model_copy(update={"processes": 2, "sharding": sharding})})
+    together, alone = train_in_child(job=two), train(settings)
+    assert "2 x CPU" in together.notes
+    assert "checkpoint of step 3" in together.notes
+    assert_same_run(together, alone)
+    back = train(job=job)
+    assert "checkpoint of step 6" in back.notes
+    assert_same_run(back, alone)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_ranks_give_one_ranks_run_when_one_has_no_rows(train, train_in_child, plain_text, sharding):
+    tied = {"model.architecture": "llama", "model.config.tie_word_embeddings": True, "train.optimizer": "adamw"}
+    settings = plain_text | tied | {"train.batch_size": 1}
+    assert_same_run(train_in_child(settings | {"train.processes": 2, "train.sharding": sharding}), train(settings))
