@@ -99,9 +99,7 @@ def compare_quality(contest, padded, batch_size, steps):
     contest.lmkiln(batch_size, steps)
     contest.peer(padded, batch_size, steps)
     ours, theirs = (plain_scores(contest.out / name, text)["holdout_loss"] for name in ("ours", "theirs"))
-    print(
-        f"\nHeld-out loss after {steps} steps of {batch_size}: {ours:.4f}, padded {theirs:.4f} ({ours / theirs - 1:+.2%})"
-    )
+    print(f"\nLoss after {steps} steps of {batch_size}: {ours:.4f}, padded {theirs:.4f} ({ours / theirs - 1:+.2%})")
 
 
 def main():

@@ -17,6 +17,7 @@ tokenizer:
   special_tokens: ["<|startoftext|>"]
 model:
   depth: 2
+  config: {num_attention_heads: 4}
   context_length: 64
 train:
   steps: 200

@@ -84,7 +84,7 @@ def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...],
         return Completed(name="Cached" if result.cached else "Completed", data=result)
 
     # Prefect draws an edge for each argument that another task returned. It need not look inside them.
-    state = task(run, name=name, cache_policy=NO_CACHE, persist_result=False)(*map(opaque, args), return_state=True)
+    state = task(name=name, cache_policy=NO_CACHE, persist_result=False)(run)(*map(opaque, args), return_state=True)
     return state.result()
 
 

@@ -13,8 +13,10 @@ NO_TELEMETRY = {
 # torch's threads spin while they wait for each other. When a server takes one of their cores, the default of 300,000
 # turns makes training many times slower.
 SHARING_CORES = {"GOMP_SPINCOUNT": "3000"}
+# Standard output is for results.
+QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 
 
 def configure_dependencies() -> None:
-    for name, value in (NO_TELEMETRY | SHARING_CORES).items():
+    for name, value in (NO_TELEMETRY | SHARING_CORES | QUIET).items():
         os.environ.setdefault(name, value)

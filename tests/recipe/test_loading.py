@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.loading import builtin_recipes, load_recipe, split_arguments
+from lmkiln.recipe.reference import reference
 from lmkiln.recipe.schema import Recipe
 
 PLAIN = "name: café\ndata:\n  source: texts/*.txt\ntrain:\n  lr: 1e-3\n"
@@ -180,3 +182,8 @@ def test_a_recipe_error_comes_before_any_heavy_import():
     assert "Traceback" not in done.stderr
     assert "pydantic" in imported
     assert not imported & {"prefect", "mlflow", "torch", "pyarrow"}
+
+
+def test_the_documented_keys_are_the_schemas():
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    assert page.endswith(reference()), "run: python -m lmkiln.recipe.reference docs/recipes.md"

@@ -22,7 +22,8 @@ class Targets:
         order = np.lexsort((ids, places))
         distinct, counts = np.unique(places, return_counts=True)
         rows = np.repeat(np.arange(len(distinct)), counts)
-        return cls(*map(long_tensor, (distinct, counts, rows, ids[order])), np.concatenate([[0], counts.cumsum()]))
+        starts = np.concatenate([[0], counts.cumsum()])
+        return cls(long_tensor(distinct), long_tensor(counts), long_tensor(rows), long_tensor(ids[order]), starts)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class _HeadLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (hidden_gradient, weight_gradient), ctx.gradients = ctx.gradients, None
         return hidden_gradient.mul_(scale), weight_gradient.mul_(scale), None, None, None
 

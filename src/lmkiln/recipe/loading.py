@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,11 @@ def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Rec
         layers.append(("the overrides", anchor_paths(_nest(chosen), Path.cwd())))
     if misspelt := [f"{place}: {line}" for place, settings in layers for line in misspelt_nulls(settings)]:
         raise KilnError("\n".join(misspelt))
+    merged: Settings = {}
+    for _, settings in layers:
+        merged = merge(merged, settings)
     try:
-        return Recipe.model_validate(reduce(merge, (settings for _, settings in layers), {}))
+        return Recipe.model_validate(merged)
     except ValidationError as error:
 
         def place_of(key: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Background processes that outlive the command that starts them, and are found again to be stopped."""
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -49,6 +50,8 @@ class Service:
                 env=environment,
                 cwd=folder,
                 start_new_session=True,
+                # A shell's background job ignores SIGINT, and the worker stops by sending itself that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self._record.write_text(str(child.pid))
 
