@@ -63,7 +63,12 @@ def recipe_for(options, work):
     if options.job not in CHATS:
         return ["coco"], {"data.source": options.data / "coco/data.pt"}
     source = CHATS[options.job](options.data, work / "chats.jsonl")
-    return [], {"name": "chats", "data.source": source, "model.pretrained": CHAT_MODEL, "tokenizer.chat_template": "chatml"}
+    return [], {
+        "name": "chats",
+        "data.source": source,
+        "model.pretrained": CHAT_MODEL,
+        "tokenizer.chat_template": "chatml",
+    }
 
 
 def peer_speed(contest, setting, batch_size, options):
@@ -77,10 +82,7 @@ def lmkiln_speed(contest, batch_size, options):
 
 
 def best_setting(contest, settings, options):
-    speeds = {
-        name: peer_speed(contest, each, options.batch_sizes[0], options)
-        for name, each in settings.items()
-    }
+    speeds = {name: peer_speed(contest, each, options.batch_sizes[0], options) for name, each in settings.items()}
     print("Tried: " + "; ".join(f"{name}: {speed:,.1f}" for name, speed in speeds.items()) + "\n")
     best = max(speeds, key=speeds.get)
     return best, settings[best]

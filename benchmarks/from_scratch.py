@@ -33,7 +33,7 @@ HARDWARE = Hardware(choose_device())
 class Contest:
     def __init__(self, options, depth, out):
         books = {"name": "books", "data.source": options.data / "books", "tokenizer.vocab_size": VOCABULARY}
-        self.tokenizer, self.tokens = prepared(options.work or out / "work", [], books)
+        self.tokenizer, self.tokens = prepared(options.work or out / "work", lambda: ([], books))
         self.options, self.depth, self.out = options, depth, out
         self.text = held_out_text(open_tokens(self.tokens, "holdout"), options.context)
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +27,17 @@ from lmkiln.training.launcher import launch
 PEER_TRAINERS = [sys.executable, str(Path(__file__).with_name("peer_trainers.py"))]
 
 
-def prepared(work: Path, recipe: list[str], overrides: dict[str, Any]) -> tuple[Artifact, Artifact]:
+def prepared(work: Path, recipe: Callable[[], tuple[list[str], dict[str, Any]]]) -> tuple[Artifact, Artifact]:
     """The tokenizer and the tokens. A work folder that has them can be taken to a machine with no network."""
     os.environ["LMKILN_HOME"] = str(work)
+    work.mkdir(exist_ok=True)
     record = work / "prepared.json"
     if not record.exists():
         from lmkiln.cli.preparing import documents_and_tokenizer_of
         from lmkiln.corpus.tokenizing import tokenize
         from lmkiln.recipe.loading import load_recipe
 
-        spec = load_recipe(recipe, overrides)
+        spec = load_recipe(*recipe())
         documents, tokenizer = documents_and_tokenizer_of(spec)
         tokens = tokenize(documents, tokenizer, spec.prompt, spec.data.min_unique_tokens)
         record.write_text(json.dumps([(made.stage, made.key) for made in (tokenizer, tokens)]))

@@ -8,8 +8,9 @@ from lmkiln.flows.graph import prepare_tokens, train_model
 from lmkiln.flows.reporting import reported
 from lmkiln.flows.summary import Summary, published, summarize_data, summarize_model
 from lmkiln.flows.ways_out import offering_other_data
+from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.model import Model
+from lmkiln.recipe.model import Shape
 from lmkiln.tasks.stage_task import recording_stages
 
 
@@ -23,16 +24,8 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
         overrides: Dotted keys over the recipe, such as {"train.steps": 100}.
     """
     spec = load_recipe(recipe, overrides)
-    check_architecture(spec.model)
+    check_architecture(spec.model.part(Shape))
     with recording_stages() as stages, offering_other_data(spec):
         data = prepare_tokens(spec)
         trained = train_model(spec, data)
     return published(summarize_data(spec.name, stages, data) | summarize_model(trained))
-
-
-def check_architecture(model: Model) -> None:
-    """Only transformers knows its names, and it is slow to import, so the recipe's own validation cannot ask."""
-    if model.architecture or model.config:
-        from lmkiln.models.configuring import DEFAULT_ARCHITECTURE, config_class
-
-        config_class(model.architecture or DEFAULT_ARCHITECTURE, model.config)

@@ -1,6 +1,6 @@
 """The Python calls, which the commands use too. Their imports wait until they are called."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,26 @@ def plan(recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
 
 def generate(
     model: str | Path,
-    prompt: str = "",
+    prompt: str | Sequence[str] = "",
     conditions: Mapping[str, str] | None = None,
     count: int = 1,
     seed: int | None = None,
+    *,
+    all_levels: bool = False,
+    watch: Callable[[str], None] | None = None,
+    **sampling: float | None,
 ) -> list[dict[str, Any]]:
-    """Samples from a folder, a Hub id or NAME@champion. A condition that is not given takes a random level."""
+    """Samples from a folder, a Hub id or NAME@champion, `count` for each prompt.
+
+    A condition that is not given takes a random level, or with `all_levels` each in turn. `watch` is shown a lone
+    sample as it grows. `sampling` takes the keys of a recipe's `sampling`, over the model's own defaults.
+    """
     from lmkiln.generating import generate_samples
 
-    return generate_samples(str(model), prompt, conditions or {}, count, seed)
+    prompts = [prompt] if isinstance(prompt, str) else prompt
+    if count < 1 or not prompts:
+        return []
+    return generate_samples(str(model), prompts, conditions or {}, all_levels, count, seed, sampling, watch)
 
 
 def run_flow(name: str, **parameters: Any) -> Any:

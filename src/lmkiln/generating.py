@@ -1,37 +1,63 @@
 """From the name of a model to samples."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from lmkiln.corpus.framing import load_framing
+from lmkiln.models.export import saved_sampling
 from lmkiln.models.files import fetch_model
-from lmkiln.sources.repos import resolve_repo
+from lmkiln.recipe.loading import changed_sampling
+from lmkiln.sources.repos import Repo, resolve_repo
 from lmkiln.tokenizer.encoder import load_encoder
 from lmkiln.tokenizer.stages import imported_tokenizer
 
 
 def generate_samples(
-    model: str, prompt: str, conditions: Mapping[str, str], count: int, seed: int | None
+    model: str,
+    prompts: Sequence[str],
+    conditions: Mapping[str, str],
+    all_levels: bool,
+    count: int,
+    seed: int | None,
+    sampling: Mapping[str, Any],
+    watch: Callable[[str], None] | None,
 ) -> list[dict[str, Any]]:
     repo = resolve_repo(_location(model))
-    folder, draw = fetch_model(repo), random.Random(seed)
-    # Our own exports hold the very tokenizer that they were trained with. Others' may come in any format.
-    is_ours = "lmkiln.json" in repo.files
-    tokenizer = (
-        repo.fetch(["tokenizer.json", "tokenizer_config.json"]) if is_ours else imported_tokenizer(repo, []).path
-    )
-    framing = load_framing(folder)
+    folder, tokenizer, draw = fetch_model(repo), _tokenizer_folder(repo), random.Random(seed)
+    framing, chosen = load_framing(folder), changed_sampling(saved_sampling(folder), sampling)
+    free = {name: levels for name, levels in framing.levels.items() if name not in conditions}
     asked = [
-        {name: draw.choice(levels) for name, levels in framing.levels.items()} | dict(conditions) for _ in range(count)
+        (prompt, dict.fromkeys(framing.levels, "") | levels | dict(conditions))
+        for prompt in prompts
+        for levels in _free_levels(free, all_levels, count, draw)
     ]
     # A wrong condition is refused before torch is imported.
-    framing.prompt_ids(load_encoder(tokenizer), asked[0], prompt)
+    framing.prompt_ids(load_encoder(tokenizer), asked[0][1], asked[0][0])
     from lmkiln.evaluation.writer import Writer
 
-    texts = Writer.load(folder, tokenizer=tokenizer).write(asked, prompt, seed=draw.getrandbits(63))
-    return [{"text": text, "conditions": values} for text, values in zip(texts, asked, strict=True)]
+    writer = replace(Writer.load(folder, tokenizer=tokenizer), sampling=chosen)
+    texts = writer.write(asked, draw.getrandbits(63), watch if len(asked) == 1 else None)
+    return [
+        {"text": text, "prompt": prompt, "conditions": values}
+        for text, (prompt, values) in zip(texts, asked, strict=True)
+    ]
+
+
+def _free_levels(free: dict[str, list[str]], all_levels: bool, count: int, draw: random.Random) -> list[dict[str, str]]:
+    if all_levels:
+        return [dict(zip(free, levels, strict=True)) for levels in product(*free.values()) for _ in range(count)]
+    return [{name: draw.choice(levels) for name, levels in free.items()} for _ in range(count)]
+
+
+def _tokenizer_folder(repo: Repo) -> Path:
+    """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
+    if "lmkiln.json" in repo.files:
+        return repo.fetch(["tokenizer.json", "tokenizer_config.json"])
+    return imported_tokenizer(repo, []).path
 
 
 def _location(model: str) -> str:

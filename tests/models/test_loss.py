@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from lmkiln.batching.examples import Examples
 from lmkiln.models import head
 from lmkiln.models.kernels import fuse_activations
+from lmkiln.models.lora import add_adapter
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.probe import fast_path_obstacle
+from lmkiln.recipe.model import Lora
 
 FAST = ["gpt2", "llama", "qwen3", "mistral", "starcoder2"]
 OWN_FORWARD = ["gemma2", "bloom", "phi", "cohere", "mamba"]
@@ -40,11 +42,11 @@ def padded_reference(model, examples):
     return loss.item(), gradients(model)
 
 
-def ours(model, examples, micro_batch_tokens=4096, prompted=True, dtype=torch.float32):
+def ours(model, examples, micro_batch_tokens=4096, prompted=True, dtype=torch.float32, fast=None):
     model = copy.deepcopy(model)
     model.zero_grad()
     fuse_activations(model)
-    loss, total = SummedLoss(model, fast=not fast_path_obstacle(model, 70), dtype=dtype), 0
+    loss, total = SummedLoss(model, fast=not fast_path_obstacle(model, 70) if fast is None else fast, dtype=dtype), 0
     for batch in loss.layout(prompted, micro_batch_tokens).micro_batches(Examples.of(examples)):
         part = loss(batch)
         part.backward()
@@ -53,7 +55,7 @@ def ours(model, examples, micro_batch_tokens=4096, prompted=True, dtype=torch.fl
 
 
 def gradients(model):
-    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
 
 
 def assert_same_step(result, reference, tolerance=2e-5):
@@ -122,3 +124,16 @@ def test_ids_above_65535_reach_the_model(tiny_model):
     model, examples = tiny_model("llama", 70_001), [(np.array([3, 70_000, 65_536, 4], np.uint32), np.ones(4, bool))]
     reference = padded_reference(model, [(ids.astype(np.int64), mask) for ids, mask in examples])
     assert_same_step(ours(model, examples), reference)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "mistral", "gemma2", "bloom"])
+@pytest.mark.parametrize(("tied", "new_tokens"), [(False, []), (False, [1, 49]), (True, [1, 49])])
+def test_lora_gives_the_loss_and_gradients_of_padded_batches(tiny_model, architecture, tied, new_tokens):
+    model, examples = tiny_model(architecture, tie_word_embeddings=tied), random_forest(4, 12)
+    fast = not fast_path_obstacle(model, 70)
+    add_adapter(model, Lora(rank=2), new_tokens, dropout=0)
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.add_(torch.randn_like(weight) * 0.1)
+    assert fast == (architecture in FAST)
+    assert_same_step(ours(model, examples, 100, fast=fast), padded_reference(model, examples), 1e-4)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from lmkiln.cli import cache, demo, export, inspect, models, runs, services, tokenizer
+from lmkiln.cli import cache, demo, export, generate, inspect, promote, recipe, runs, services, tokenizer
 from lmkiln.errors import KilnError
 
 app = typer.Typer(
@@ -14,11 +14,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (runs.train, runs.prepare, runs.plan, inspect.inspect, models.generate, models.promote):
+for command in (runs.train, runs.prepare, runs.plan, inspect.inspect, generate.generate, promote.promote):
     app.command()(command)
 for service_command in (services.up, services.status, services.down, demo.demo):
     app.command()(service_command)
 app.add_typer(tokenizer.app, name="tokenizer")
+app.add_typer(recipe.app, name="recipe")
 app.add_typer(export.app, name="export")
 app.add_typer(cache.app, name="cache")
 

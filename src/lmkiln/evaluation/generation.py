@@ -1,16 +1,19 @@
 """Draws continuations of prompts from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation.streamers import BaseStreamer
 
 from lmkiln.errors import KilnError
 from lmkiln.models.export import generation_options
+from lmkiln.progress import progress
 from lmkiln.recipe.sampling import Sampling
 
 PROMPTS_PER_BATCH = 64
+Watcher = Callable[[list[int]], None]
 
 
 def continue_prompts(
@@ -20,23 +23,31 @@ def continue_prompts(
     end_id: int,
     context_length: int | None,
     seed: int,
+    watch: Watcher | None = None,
 ) -> list[list[int]]:
-    """The new ids of each, without the end token. Prompts of one length go together, so none is padded."""
+    """The new ids of each, without the end token. `watch` is shown a lone prompt's new ids as they grow."""
     torch.manual_seed(seed)
+    drawn: dict[int, list[int]] = {}
+    with progress("Sampling", len(prompts), "samples") as work:
+        for batch in _batches(prompts):
+            ids = torch.tensor([prompts[number] for number in batch], device=model.device)
+            room = {"max_new_tokens": _room(ids.shape[1], sampling, context_length)}
+            config = GenerationConfig(**generation_options(sampling, end_id) | room)
+            streamer = _Streamer(watch, ids.shape[1], end_id) if watch else None
+            rows = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config, streamer=streamer)
+            drawn |= zip(batch, rows[:, ids.shape[1] :].tolist(), strict=True)
+            if not watch:
+                work.advance(len(batch))
+    return [_until(end_id, drawn[number]) for number in range(len(prompts))]
+
+
+def _batches(prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+    """Prompts of one length go together, so none is padded."""
     by_length: dict[int, list[int]] = {}
     for number, prompt in enumerate(prompts):
         by_length.setdefault(len(prompt), []).append(number)
-    drawn: dict[int, list[int]] = {}
-    for length, numbers in by_length.items():
-        options = generation_options(sampling, end_id) | {"max_new_tokens": _room(length, sampling, context_length)}
-        for start in range(0, len(numbers), PROMPTS_PER_BATCH):
-            batch = numbers[start : start + PROMPTS_PER_BATCH]
-            ids = torch.tensor([prompts[number] for number in batch], device=model.device)
-            rows = model.generate(
-                ids, attention_mask=torch.ones_like(ids), generation_config=GenerationConfig(**options)
-            )
-            drawn |= zip(batch, rows[:, length:].tolist(), strict=True)
-    return [list(takewhile(lambda token: token != end_id, drawn[number])) for number in range(len(prompts))]
+    for numbers in by_length.values():
+        yield from (numbers[start : start + PROMPTS_PER_BATCH] for start in range(0, len(numbers), PROMPTS_PER_BATCH))
 
 
 def _room(prompt_length: int, sampling: Sampling, context_length: int | None) -> int:
@@ -45,3 +56,20 @@ def _room(prompt_length: int, sampling: Sampling, context_length: int | None) ->
     if prompt_length > context_length:
         raise KilnError(f"The prompt has {prompt_length} tokens, but the model sees only {context_length}. Shorten it.")
     return min(sampling.max_new_tokens, context_length + 1 - prompt_length)
+
+
+def _until(end_id: int, ids: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token != end_id, ids))
+
+
+class _Streamer(BaseStreamer):
+    def __init__(self, watch: Watcher, prompt_length: int, end_id: int) -> None:
+        self.watch, self.prompt_length, self.end_id = watch, prompt_length, end_id
+        self.ids: list[int] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.ids += value.flatten().tolist()
+        self.watch(_until(self.end_id, self.ids[self.prompt_length :]))
+
+    def end(self) -> None:
+        pass

@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from lmkiln.evaluation.stage import sample_line
+from lmkiln.printable import printable
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 200
@@ -29,15 +30,10 @@ def summary_text(summary: dict[str, Any]) -> str:
     ]
     lines = [
         "Samples:",
-        *(f"  {_one_line(sample_line(samples[number]))}" for number in spread),
+        *(f"  {printable(sample_line(samples[number])[:SAMPLE_CHARACTERS])}" for number in spread),
         f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
         f"Model:  {summary['model_dir']}",
         f"MLflow: {summary['mlflow_url']}",
         f"Try it: lmkiln generate {summary['name']}@{summary['model_version']} {shlex.join(conditions)}".rstrip(),
     ]
     return "\n".join(lines)
-
-
-def _one_line(text: str) -> str:
-    """A model may write anything, also what a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:SAMPLE_CHARACTERS])

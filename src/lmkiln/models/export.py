@@ -17,11 +17,9 @@ def exported_model(
 ) -> Counts:
     end_id = tokens.counts["end_id"]
     special_ids = {"bos_token_id": tokens.counts["opening_id"], "eos_token_id": end_id}
-    for source in (*weights.path.iterdir(), *tokenizer.path.iterdir(), tokens.path / "lmkiln.json"):
-        if source.suffix == ".safetensors":
-            os.link(source, out / source.name)
-        else:
-            shutil.copyfile(source, out / source.name)
+    for part in (weights, tokenizer):
+        shutil.copytree(part.path, out, copy_function=_link_or_copy, dirs_exist_ok=True)
+    shutil.copyfile(tokens.path / "lmkiln.json", out / "lmkiln.json")
     _write_json(out / "config.json", json.loads((out / "config.json").read_bytes()) | special_ids)
     _write_json(out / "generation_config.json", generation_options(sampling, end_id) | special_ids)
     return {"context_length": weights.counts["plan"]["context_length"]}
@@ -40,6 +38,11 @@ def saved_sampling(folder: Path) -> Sampling:
     saved = json.loads(path.read_bytes()) if path.exists() else {}
     given = {name: saved[name] for name in Sampling.model_fields if saved.get(name) is not None}
     return Sampling(**given | ({"temperature": 0} if saved.get("do_sample") is False else {}))
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """The weights are large and stay as they are. The small files are rewritten."""
+    (os.link if source.endswith(".safetensors") else shutil.copyfile)(source, target)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -40,15 +40,18 @@ class _HeadLoss(torch.autograd.Function):
             if learning:
                 # A place with several targets counts that often. That is cheaper to apply to the narrow side.
                 hidden_gradient[start:stop] = (error @ padded) * counts
+            if learning and weight.requires_grad:
                 weight_gradient = _accumulate(weight_gradient, error.T @ (states * counts).to(dtype))
-        if learning:
-            ctx.gradients = hidden_gradient, weight_gradient[:vocabulary].to(weight.dtype)  # type: ignore[index]
+        ctx.gradients = (
+            hidden_gradient,
+            None if weight_gradient is None else weight_gradient[:vocabulary].to(weight.dtype),
+        )
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (hidden_gradient, weight_gradient), ctx.gradients = ctx.gradients, None
-        return hidden_gradient.mul_(scale), weight_gradient.mul_(scale), None, None, None
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
 
 
 def _padded(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

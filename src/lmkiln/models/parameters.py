@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 Role = Literal["matrix", "embedding", "head", "other"]
-READS_THE_STREAM = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+READS_THE_STREAM = {"q_proj": 1, "k_proj": 1, "v_proj": 1, "gate_proj": 0.5, "up_proj": 0.5}
 WRITES_THE_STREAM = ("o_proj", "down_proj", "c_proj")
 
 
@@ -18,7 +18,10 @@ def parameter_roles(model: PreTrainedModel) -> dict[torch.Tensor, Role]:
             roles[module.weight] = "matrix"
         elif isinstance(module, torch.nn.Embedding):
             roles[module.weight] = "embedding"
-    roles[model.get_output_embeddings().weight] = "head"
+    # An adapter may have wrapped the head.
+    for module in model.get_output_embeddings().modules():
+        if isinstance(module, torch.nn.Linear):
+            roles[module.weight] = "head"
     return roles
 
 
@@ -31,16 +34,17 @@ def start_for_muon(model: PreTrainedModel) -> None:
     head.zero_()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Embedding):
-            module.weight.normal_()
+            module.weight.normal_(std=0.5)
         elif name.endswith(WRITES_THE_STREAM):
             module.weight.zero_()
-        elif name.endswith(READS_THE_STREAM) and isinstance(module, torch.nn.Linear):
-            module.weight.normal_(std=module.in_features**-0.5)
+        elif isinstance(module, torch.nn.Linear) and (scale := READS_THE_STREAM.get(name.rpartition(".")[2])):
+            module.weight.normal_(std=scale * module.in_features**-0.5)
 
 
 def flops_per_token(model: PreTrainedModel, attended: float) -> float:
     """Forward and backward, counted as PaLM and nanochat do: 6 for each weight, and the full square of attention."""
-    weights = sum(weight.numel() for weight, role in parameter_roles(model).items() if role in ("matrix", "head"))
+    multiplied = (weight for weight, role in parameter_roles(model).items() if role in ("matrix", "head"))
+    products = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in multiplied)
     config = model.config
     attends = hasattr(config, "num_attention_heads")
-    return 6 * weights + (12 * config.num_hidden_layers * config.hidden_size * attended if attends else 0)
+    return products + (12 * config.num_hidden_layers * config.hidden_size * attended if attends else 0)

@@ -12,6 +12,7 @@ from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.recipe.merging import Settings, merge
 from lmkiln.recipe.mistakes import describe_mistakes, misspelt_nulls
 from lmkiln.recipe.paths import anchor_paths
+from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.yaml_text import parse_yaml
 
@@ -40,6 +41,12 @@ def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Rec
             return next((place for place, settings in reversed(layers) if _holds(settings, key)), ", ".join(names))
 
         raise KilnError(describe_mistakes(error, place_of)) from None
+
+
+def changed_sampling(sampling: Sampling, changes: Overrides) -> Sampling:
+    """Checked as part of a recipe, for its error messages."""
+    values = sampling.model_dump() | {key: value for key, value in changes.items() if value is not None}
+    return load_recipe([], {"name": "sampling", "data.source": "builtin://captions", "sampling": values}).sampling
 
 
 def recipe_list(recipes: RecipeNames) -> list[str]:

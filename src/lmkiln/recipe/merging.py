@@ -7,7 +7,7 @@ Settings = dict[str, Any]
 # In each section, setting a key of one group clears what earlier layers set for the other groups.
 ALTERNATIVES = {
     "train": [{"epochs"}, {"steps"}, {"minutes"}],
-    "model": [{"pretrained", "revision"}, {"depth", "architecture", "config"}],
+    "model": [{"pretrained", "revision", "lora"}, {"depth", "architecture", "config"}],
     "tokenizer": [{"source", "revision", "pattern"}, {"vocab_size", "sample_mb"}],
     "data": [{"document"}, {"separator"}],
 }

@@ -14,6 +14,15 @@ class Base(Section):
     """The branch, tag or commit of that Hub repo."""
 
 
+class Lora(Section):
+    rank: PositiveInt
+    """Train adapters of this rank, and leave the pretrained weights as they are."""
+    alpha: PositiveInt | None = None
+    """The adapters count alpha over rank times. By default twice the rank."""
+    targets: list[str] | None = None
+    """The names of the layers to adapt, such as q_proj. By default all linear ones but the head."""
+
+
 class Shape(Section):
     depth: PositiveInt | None = None
     """Layers of a model trained from scratch. Sets its width, rates, batch and horizon. By default suits the corpus."""
@@ -23,6 +32,8 @@ class Shape(Section):
     """Values for that architecture's transformers config, over those that the depth sets."""
     context_length: PositiveInt | None = None
     """The most tokens that the model sees at once."""
+    lora: Lora | None = None
+    """Fine-tune with LoRA."""
 
 
 class Model(Base, Shape):
@@ -30,4 +41,6 @@ class Model(Base, Shape):
     def _is_pretrained_or_new(self) -> Self:
         if self.pretrained and (self.depth or self.architecture or self.config):
             raise ValueError("Give pretrained, or depth, architecture and config, but not both.")
+        if self.lora and not self.pretrained:
+            raise ValueError("lora adapts a pretrained model. Name one in model.pretrained.")
         return self

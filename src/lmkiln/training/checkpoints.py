@@ -34,7 +34,7 @@ class Standing:
 
 
 def copy_weights(trainer: Trainer) -> Weights:
-    return _gather(trainer, dict(trainer.model.named_parameters()), copy=True)
+    return _gather(trainer, _trained(trainer), copy=True)
 
 
 def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights) -> None:
@@ -70,9 +70,13 @@ def resume(trainer: Trainer) -> tuple[Standing, Weights]:
     )
 
 
+def _trained(trainer: Trainer) -> Weights:
+    return {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+
+
 def _live_state(trainer: Trainer) -> Weights:
     state = {"loss_scale": trainer.loss_scale}
-    for name, weight in trainer.model.named_parameters():
+    for name, weight in _trained(trainer).items():
         state[f"weight/{name}"] = weight
         state |= {f"{kind}/{name}": tensor for kind, tensor in trainer.optimizer.state[weight].items()}
     return state

@@ -21,6 +21,9 @@ class Job(BaseModel):
     execution: Execution
     sampling: Sampling
     out: Path
+    # What an adapter names as its base.
+    base_name: str = ""
+    base_revision: str | None = None
     # How often memory has run out.
     halvings: int = 0
 

@@ -8,7 +8,7 @@ import torch
 
 from lmkiln.training.shards import own_part, own_part_of, whole
 
-MOMENTUM = 0.95
+MOMENTUM = 0.9
 # A quintic that takes singular values from near 0 to near 1 in five rounds (Jordan et al., 2024).
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ROUNDS = 5

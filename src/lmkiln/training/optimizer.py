@@ -11,9 +11,9 @@ from lmkiln.training.muon import muon_step
 from lmkiln.training.shards import own_part
 
 # Beside Muon, AdamW's rates are these multiples of Muon's.
-RATES_FROM_SCRATCH = {"embedding": 10, "head": 0.2, "other": 0.2}
+RATES_FROM_SCRATCH = {"embedding": 7.5, "head": 0.2, "other": 0.5}
 RATES_FOR_FINE_TUNING = {"embedding": 0.1, "head": 0.1, "other": 0.1}
-BETAS_FROM_SCRATCH = (0.8, 0.95)
+BETAS_FROM_SCRATCH = (0.6, 0.99)
 BETAS = (0.9, 0.999)
 
 
@@ -23,7 +23,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, roles: dict[torch.Tensor, Role], plan: Plan, pretrained: bool) -> None:
         multiples = {} if plan.optimizer == "adamw" else RATES_FOR_FINE_TUNING if pretrained else RATES_FROM_SCRATCH
         members: dict[tuple[Role, Any], list[torch.Tensor]] = {}
-        for weight, role in roles.items():
+        for weight, role in ((weight, role) for weight, role in roles.items() if weight.requires_grad):
             muon_shape = weight.shape if role == "matrix" and plan.optimizer == "muon" else None
             members.setdefault((role, muon_shape), []).append(weight)
         groups = [

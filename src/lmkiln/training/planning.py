@@ -118,11 +118,17 @@ def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) ->
 def _batch_size(job: Job, examples: float, example_tokens: float) -> int:
     if job.pretrained:
         return FINE_TUNING["batch_size"]
-    step_tokens = 4096 * (examples * example_tokens / 2e6) ** 0.5
+    step_tokens = 2048 * (examples * example_tokens / 5e5) ** 0.5
     return 2 ** max(2, round(math.log2(step_tokens / example_tokens)))
+
+
+def _fine_tuning_rate(job: Job) -> float:
+    """Wider models take smaller steps: 1e-4 for GPT-2, and 2e-5 at 7B parameters."""
+    assert job.pretrained
+    return 4e-4 if job.shape.lora else min(1e-4, 0.08 / load_config(job.pretrained).hidden_size)
 
 
 def _rate(job: Job, optimizer: str, depth: int, step_tokens: float) -> float:
     if job.pretrained:
-        return 1e-4 if optimizer == "adamw" else 1e-3
-    return 0.02 if optimizer == "muon" else 8e-3 / max(depth, 4)
+        return _fine_tuning_rate(job) * (1 if optimizer == "adamw" else 10)
+    return 0.04 if optimizer == "muon" else 8e-3 / max(depth, 4)

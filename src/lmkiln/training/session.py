@@ -15,6 +15,7 @@ from lmkiln.training.pace import expectation
 from lmkiln.training.planning import make_plan, with_steps
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.review import Review
+from lmkiln.training.starting import save_model
 from lmkiln.training.timing import steps_in
 from lmkiln.training.trainer import Trainer
 
@@ -29,7 +30,7 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
     _announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
     if ranks.leads:
-        trainer.model.save_pretrained(job.out, state_dict=best)
+        save_model(trainer.model, best, job, plan, tokens)
     return {
         "plan": plan.model_dump(),
         "device": trainer.hardware.name,
@@ -93,6 +94,8 @@ def _announce(trainer: Trainer, events: Events, step: int) -> None:
         f"{plan.optimizer} at {plan.lr:.3g}, {plan.warmup:,} steps of warm-up, {plan.schedule}, "
         f"weight decay {plan.weight_decay:.3g}."
     )
+    if lora := trainer.job.shape.lora:
+        events.note(f"LoRA of rank {lora.rank} trains {model.num_parameters(only_trainable=True):,} of the parameters.")
     if data.too_long:
         events.note(
             f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "

@@ -54,6 +54,8 @@ def trained_weights(
         execution=around.execution,
         sampling=around.sampling,
         out=out,
+        base_name=(pretrained.name if pretrained.commit else Path(pretrained.name).name) if pretrained else "",
+        base_revision=pretrained.commit if pretrained else None,
     )
     with watching(around.listen) as listen:
         return launch(job, listen)

@@ -4,16 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from transformers import PreTrainedModel
 
 from lmkiln.batching.batch import Batch
 from lmkiln.batching.order import TrainingSet
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.errors import KilnError
-from lmkiln.models.building import fit_vocabulary, load_model, new_model
 from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream, spare_tied_gradient
 from lmkiln.models.loss import SummedLoss
-from lmkiln.models.parameters import flops_per_token, parameter_roles, start_for_muon
+from lmkiln.models.parameters import flops_per_token, parameter_roles
 from lmkiln.models.probe import fast_path_obstacle
 from lmkiln.training.hardware import DTYPES, Hardware
 from lmkiln.training.job import Job, Plan
@@ -21,6 +19,7 @@ from lmkiln.training.optimizer import Optimizer
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.schedule import rate_share
 from lmkiln.training.shards import whole
+from lmkiln.training.starting import base_model, make_trainable
 from lmkiln.training.tuning import micro_batch_tokens, should_compile
 
 
@@ -39,10 +38,9 @@ class Trainer:
         self.job, self.plan, self.ranks = job, plan, ranks
         self.hardware = Hardware(ranks.device, ranks.count)
         self.data = TrainingSet(tokens, plan.context_length)
-        self.model = _first_model(job, plan, tokens.vocab_size).to(ranks.device)
+        self.model = base_model(job, plan, tokens).to(ranks.device)
         self.obstacle = fast_path_obstacle(self.model, self.data.longest)
-        if plan.optimizer == "muon" and not job.pretrained:
-            start_for_muon(self.model)
+        make_trainable(self.model, job, plan, tokens)
         self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
         pass_tokens = micro_batch_tokens(job, plan, self.model, self.loss.fast, self.hardware)
         self.layout = self.loss.layout(tokens.prompted, pass_tokens)
@@ -115,7 +113,7 @@ class Trainer:
             weight.data = weight.data.to(DTYPES[self.job.learning.weight_precision])
         if self.loss.fast and self.plan.precision == "bf16" and not self.job.pretrained:
             narrow_residual_stream(self.model, torch.bfloat16)
-        if self.ranks.device.type == "cpu" and self.ranks.count == 1:
+        if self.ranks.device.type == "cpu" and self.ranks.count == 1 and not self.job.shape.lora:
             spare_tied_gradient(self.model)
         if self.job.execution.activation_checkpointing:
             if not self.model.supports_gradient_checkpointing:
@@ -125,12 +123,3 @@ class Trainer:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
             compile_layers(self.model, shapes_vary=self.data.tokens.prompted)
-
-
-def _first_model(job: Job, plan: Plan, vocab_size: int) -> PreTrainedModel:
-    torch.manual_seed(job.learning.seed)
-    if not job.pretrained:
-        return new_model(plan.architecture, plan.config, vocab_size, job.learning.dropout)
-    model = load_model(job.pretrained, job.learning.dropout)
-    fit_vocabulary(model, vocab_size)
-    return model

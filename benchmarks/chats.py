@@ -1,0 +1,36 @@
+"""Chats made from the real inputs: some that share a long system prompt, and some that share nothing."""
+
+import csv
+import json
+from pathlib import Path
+
+SYSTEM_PROMPT_WORDS = 150
+
+
+def with_system_prompt(data: Path, path: Path) -> Path:
+    """The user begins a COCO caption, and the assistant gives all of it. The system prompt lists examples."""
+    with (data / "coco/coco_30k.csv").open(newline="", encoding="utf-8") as file:
+        captions = [" ".join(row["prompt"].split()) for row in csv.DictReader(file)]
+    examples = " ".join(" ".join(captions[:40]).split()[:SYSTEM_PROMPT_WORDS])
+    system = (
+        f"The user gives the first words of a photo's caption. Answer with one whole caption, like these: {examples}"
+    )
+    turns = (
+        {"system": system, "user": " ".join(caption.split()[:3]), "assistant": caption} for caption in captions[40:5040]
+    )
+    return _write(turns, path)
+
+
+def sharing_nothing(data: Path, path: Path) -> Path:
+    """The user gives a sentence of the news in German, and the assistant gives it in English."""
+    german, english = (
+        (data / f"multilingual/ntrex/newstest2019-{name}.txt").read_text("utf-8").splitlines()
+        for name in ("ref.deu", "src.eng")
+    )
+    return _write(({"user": asked, "assistant": answer} for asked, answer in zip(german, english, strict=True)), path)
+
+
+def _write(chats, path: Path) -> Path:
+    rows = ({"messages": [{"role": role, "content": text} for role, text in chat.items()]} for chat in chats)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
