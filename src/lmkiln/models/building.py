@@ -9,23 +9,32 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from lmkiln.errors import KilnError
-from lmkiln.models.configuring import config_class
+from lmkiln.models.configuring import SLSTM_ARCHITECTURE, config_class, slstm_config_class
+from lmkiln.models.trial import is_causal, try_out
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size")
+
 
 def new_model(architecture: str, values: dict[str, Any], vocab_size: int, dropout: float = 0) -> PreTrainedModel:
-    kind = config_class(architecture, {})
+    kind = config_class(architecture)
     no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     try:
-        config = kind(**no_tokens | values | {"vocab_size": vocab_size})
+        config = kind(**no_tokens | values | {key: vocab_size for key in VOCABULARY_KEYS if hasattr(kind, key)})
         _set_dropout(config, dropout, but=values)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if model.device.type != "meta":
+            try_out(model)
     except Exception as error:  # transformers and its validators raise many kinds
         if "allocate memory" in str(error):
             raise
-        raise KilnError(f"model.config does not make a {architecture} model: {error}") from error
+        raise KilnError(
+            f"{architecture} does not work as a language model with these sizes: {_one_line(error)}\n"
+            f"Change them in model.config (the keys are those of {kind.__name__}), or choose another architecture."
+        ) from error
+    return model
 
 
 def load_model(folder: Path, dropout: float = 0) -> PreTrainedModel:
@@ -45,11 +54,15 @@ def load_model(folder: Path, dropout: float = 0) -> PreTrainedModel:
         raise KilnError(f"{folder} does not load as a causal language model: {_first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):
         raise KilnError(f"{folder} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+    if not is_causal(model):
+        raise KilnError(f"{folder} is not a causal language model: its tokens see later ones. Choose one like GPT-2.")
     return model
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
     try:
+        if PreTrainedConfig.get_config_dict(folder)[0].get("model_type") == SLSTM_ARCHITECTURE:
+            slstm_config_class()
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise KilnError(f"{folder} has no config.json that transformers reads: {_first_line(error)}") from error
@@ -77,3 +90,7 @@ def _set_dropout(config: PreTrainedConfig, rate: float, but: dict[str, Any]) -> 
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

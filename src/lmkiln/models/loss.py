@@ -11,6 +11,7 @@ from lmkiln.batching.batch import Batch
 from lmkiln.batching.layout import Layout
 from lmkiln.models.attention import OUR_ATTENTION, attention, set_attention
 from lmkiln.models.head import head_loss
+from lmkiln.models.scan import use_linear_scan
 
 
 class SummedLoss(torch.nn.Module):
@@ -22,6 +23,8 @@ class SummedLoss(torch.nn.Module):
         self.own_attention = model.config._attn_implementation
         if fast:
             set_attention(model, OUR_ATTENTION)
+        else:
+            use_linear_scan(model)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         targets = batch.targets
@@ -29,10 +32,15 @@ class SummedLoss(torch.nn.Module):
             if self.fast:
                 hidden = hidden_states(self.model, batch).index_select(0, targets.places)
                 return head_loss(hidden, self.model.get_output_embeddings().weight, targets, self.dtype)
-            logits = self.model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1)
-        return F.cross_entropy(
-            logits.index_select(0, targets.places[targets.rows]).float(), targets.ids, reduction="sum"
-        )
+            balance = balance_weight(self.model) if self.training else 0
+            routing = {"output_router_logits": True, "attention_mask": _unpadded(batch)} if balance else {}
+            output = self.model(input_ids=batch.ids, use_cache=False, **routing)
+        logits = output.logits.flatten(0, 1).index_select(0, targets.places[targets.rows])
+        loss = F.cross_entropy(logits.float(), targets.ids, reduction="sum")
+        if balance and torch.is_tensor(imbalance := output.aux_loss):
+            # It adds to the gradient and not to the value, so that the curves of all models can be compared.
+            return loss + balance * len(targets.ids) * (imbalance - imbalance.detach())
+        return loss
 
     def layout(self, prompted: bool, micro_batch_tokens: int) -> Layout:
         return Layout(self.fast and prompted, micro_batch_tokens, row_multiple(self.model))
@@ -53,3 +61,16 @@ def hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
 def row_multiple(model: PreTrainedModel) -> int:
     """Recurrent models that work in chunks take only whole ones."""
     return getattr(model.config, "chunk_size", None) or 1
+
+
+def balance_weight(model: PreTrainedModel) -> float:
+    """The weight of the auxiliary loss by which a mixture of experts spreads its tokens over them."""
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    return max(getattr(holder, name, None) or 0 for holder in (model, model.config) for name in names)
+
+
+def _unpadded(batch: Batch) -> torch.Tensor:
+    """Each row up to its last token that predicts something, so that padding counts for no expert."""
+    predicts = torch.zeros_like(batch.ids).flatten().index_fill_(0, batch.targets.places, 1).view_as(batch.ids)
+    predicts[:, 0] = 1
+    return predicts.flip(1).cummax(1).values.flip(1)

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from lmkiln.batching.examples import Examples
 from lmkiln.batching.trees import sorted_by_prefix, tree_batch
 from lmkiln.models.attention import OUR_ATTENTION, attention
-from lmkiln.models.loss import hidden_states, row_multiple
+from lmkiln.models.loss import balance_weight, hidden_states, row_multiple
 
 TOLERANCE = 1e-3
 SHORT = 6
@@ -19,16 +19,19 @@ def fast_path_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return "its head is not a plain matrix"
-    if row_multiple(model) > 1:
+    # What a new convolution passes on can be too faint for the comparison to notice.
+    if row_multiple(model) > 1 or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
         return "it carries state from token to token"
+    if balance_weight(model):
+        return "it has a loss that balances its experts"
     was_training = model.training
     model.eval()
     try:
         return _compare(model, _branching_examples(head.out_features, max(longest, 2)))
-    except (NotImplementedError, TypeError, ValueError, RuntimeError, AttributeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        return str(error).partition("\n")[0]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that cannot take our attention may fail in any way
+        return str(error) if isinstance(error, NotImplementedError) else "it needs its own attention"
     finally:
         model.train(was_training)
 
