@@ -26,6 +26,16 @@ deployments:
     description: Fine-tunes GPT-2 on the official COCO captions, which have no scores.
     parameters: {recipe: coco-captions}
 
+  - <<: *train
+    name: text
+    description: Trains a model from scratch on your text. Needs data.source in `overrides`.
+    parameters: {recipe: text}
+
+  - <<: *train
+    name: music
+    description: Trains an xLSTM on four-bar chorales.
+    parameters: {recipe: music}
+
   - name: default
     description: Converts a tokenizer to a verified tokenizer.json. Needs `source` and `out`.
     entrypoint: lmkiln.flows.convert_tokenizer.convert_tokenizer

@@ -13,7 +13,7 @@ ADAPTER_FOLDER = "adapter"
 
 
 def add_adapter(model: PreTrainedModel, lora: Lora, new_tokens: list[int], dropout: float) -> Any:
-    """Changes the model in place, and gives peft's wrapper. Frozen, the rows of new tokens would never mean anything."""
+    """Changes the model in place, and gives the wrapper. New tokens are trained too: frozen, they mean nothing."""
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(

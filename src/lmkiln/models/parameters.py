@@ -35,7 +35,7 @@ def start_for_muon(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Embedding):
             module.weight.normal_(std=0.5)
-        elif name.endswith(WRITES_THE_STREAM):
+        elif isinstance(module, torch.nn.Linear | Conv1D) and name.endswith(WRITES_THE_STREAM):
             module.weight.zero_()
         elif isinstance(module, torch.nn.Linear) and (scale := READS_THE_STREAM.get(name.rpartition(".")[2])):
             module.weight.normal_(std=scale * module.in_features**-0.5)
