@@ -96,7 +96,8 @@ def _band_keys(band: np.ndarray) -> np.ndarray:
 
 def _describe(part: Part, spans: np.ndarray, dropped: np.ndarray, reason: str) -> Counts:
     first_rows = (np.cumsum(spans["rows"]) - spans["rows"])[dropped & spans["opens"]]
-    shown, excerpts, passed = first_rows[:EXAMPLES_KEPT].tolist(), {}, 0
+    shown, passed = first_rows[:EXAMPLES_KEPT].tolist(), 0
+    excerpts: dict[int, str] = {}
     for batch in part.batches(["text"]):
         excerpts |= {row: excerpt(batch["text"][row - passed]) for row in shown if 0 <= row - passed < len(batch)}
         passed += len(batch)

@@ -14,11 +14,11 @@ MAX_LENGTH_BOUND = 1_000_000
 
 
 class Holdout(Section):
-    fraction: float = Field(0.05, gt=0, lt=1)
+    fraction: float = Field(default=0.05, gt=0, lt=1)
     """The share of the data that is kept out of training and scored."""
-    group_by: str | None = Field(None, coerce_numbers_to_str=True)
+    group_by: str | None = Field(default=None, coerce_numbers_to_str=True)
     """A column whose rows stay on one side together, such as an image id."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Chooses which part is held out."""
     source: str | list[str] | None = None
     """A holdout of your own, read like data.source. All of data.source is then trained on."""
@@ -35,11 +35,11 @@ class Holdout(Section):
 class Preparation(Section):
     clean: list[str] = Field(default_factory=list)
     """Cleaners, in order: ftfy, wikitext, collapse_whitespace, strip_final_period, or your own as module:function."""
-    min_chars: int = Field(0, ge=0, le=MAX_LENGTH_BOUND)
+    min_chars: int = Field(default=0, ge=0, le=MAX_LENGTH_BOUND)
     """Drop documents with fewer characters after cleaning."""
-    max_chars: int | None = Field(None, gt=0, le=MAX_LENGTH_BOUND)
+    max_chars: int | None = Field(default=None, gt=0, le=MAX_LENGTH_BOUND)
     """Drop documents with more characters after cleaning."""
-    min_unique_tokens: int = Field(0, ge=0)
+    min_unique_tokens: int = Field(default=0, ge=0)
     """Drop documents with fewer distinct tokens."""
     dedup: Literal["none", "exact", "near"] = "none"
     """Keep one of each set of equal documents (exact), or of those that share most of their phrases (near)."""
