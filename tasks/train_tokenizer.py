@@ -16,6 +16,8 @@ from lmkiln.tokenizer.stages import imported_tokenizer, trained_tokenizer
 @stage_task("train-tokenizer", lambda tokenizer: summarize_tokenizer(tokenizer.counts))
 def train_tokenizer(documents: Artifact, inputs: Inputs, settings: Tokenizer, prompt: Prompt | None) -> Artifact:
     if inputs.tokenizer:
-        return imported_tokenizer(inputs.tokenizer, settings.special_tokens, settings.pattern)
+        return imported_tokenizer(
+            inputs.tokenizer, settings.all_special_tokens, settings.pattern, settings.chat_template
+        )
     sampler = partial(sample_texts, documents, seed=settings.seed, prompt=prompt)
     return trained_tokenizer({"text": documents, "prompt": prompt}, settings, Unhashed(sampler))

@@ -53,3 +53,13 @@ def test_it_starts_no_service_and_imports_nothing_slow(arguments, home):
     printed = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True)
     assert printed.stdout.splitlines()[-1] == "set()"
     assert not (home / "services").exists()
+
+
+def test_chats_are_shown_in_their_template_with_the_answers_in_colour(tmp_path):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}] * 2
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 20)
+    (tmp_path / "recipe.yaml").write_text("name: c\ndata: {source: chats.jsonl}\ntokenizer: {chat_template: chatml}")
+    words = ["inspect", str(tmp_path / "recipe.yaml"), "--limit", "1"]
+    assert "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n" in output(*words)
+    coloured = CliRunner().invoke(app, [*words, "--tokens"], color=True).stdout
+    assert coloured.count("\x1b[32m") == coloured.count("\x1b[32mHello│<|im_end|>\x1b[0m") == 2

@@ -98,6 +98,23 @@ def llama_like(tmp_path_factory):
     return imported_tokenizer(resolve_repo(str(folder)), [])
 
 
+@pytest.fixture(scope="session")
+def smollm():
+    return imported_tokenizer(resolve_repo("HuggingFaceTB/SmolLM2-135M-Instruct"), [])
+
+
+@pytest.fixture
+def chats(sentences):
+    """Of one to three exchanges each."""
+
+    def make(count, system=None):
+        said, opening = iter(sentences(6 * count)), [{"role": "system", "content": system}] if system else []
+        roles = (["user", "assistant"] * (1 + number % 3) for number in range(count))
+        return [{"messages": opening + [{"role": role, "content": next(said)} for role in each]} for each in roles]
+
+    return make
+
+
 @pytest.fixture
 def prepare(tmp_path_factory, gpt2):
     """The data is a path, one file's text, or rows: strings or mappings."""

@@ -153,4 +153,4 @@ def test_other_output_needs_another_version(prepare, captions, conditioned, book
     files = [path for run in runs for part in (run.tokens, *run.tokens.parts) for path in sorted(part.path.iterdir())]
     tokens = value_checksum([list(map(read_checksum, files)), [run.tokens.counts for run in runs]])
     assert (preprocessing.VERSION, signatures.sign_shard.version, documents[:12]) == (2, 1, "1e20b87f3fcf")
-    assert (tokenizing.VERSION, tokens[:12]) == (1, "e2cb04c531fd")
+    assert (tokenizing.VERSION, tokens[:12]) == (2, "02d0a9e4fe4d")

@@ -130,6 +130,12 @@ def test_no_rows_is_an_error_that_leaves_no_file(export, words, flags, message):
     assert not list(Path("out").iterdir())
 
 
+def test_chats_are_refused(export):
+    Path("chats.jsonl").write_text(json.dumps({"messages": [{"role": "assistant", "content": "Hello"}]}))
+    with pytest.raises(KilnError, match="line 1 is a chat"):
+        export("tfrecords", "chats.jsonl", "name")
+
+
 def test_the_key_that_a_readers_error_names_can_be_given(export, reference):
     Path("old.txt").write_bytes(prose(0, 400).encode("cp1252"))
     with pytest.raises(KilnError, match=r"data\.encoding"):

@@ -16,6 +16,11 @@ from lmkiln.recipe.loading import load_recipe
         ("prompt.conditions.sim.percentiles", [0.33, 0.66], "count from 0 to 100"),
         ("prompt.conditions.sim.levels", ["low", "high"], "need 3 levels"),
         ("prompt.conditions.sim.levels", ["low", "low", "high"], "its own name"),
+        ("prompt.conditions.sim.levels", None, "need 3 levels"),
+        ("prompt.conditions.sim", {"percentiles": [33, 66], "thresholds": [1, 2]}, "percentiles or thresholds"),
+        ("prompt.conditions.sim", {"percentiles": None, "thresholds": [2, 2]}, "thresholds must rise"),
+        ("prompt.conditions.sim", {"percentiles": None, "levels": ["a", "a"]}, "listed twice"),
+        ("tokenizer.chat_template", "template.jinja", "Give chatml, or the text"),
     ],
 )
 def test_a_mistake_in_the_prompt_is_named(key, value, message):

@@ -32,10 +32,13 @@ def inspect(
     needs_tokenizer = tokens or spec.data.min_unique_tokens
     documents, tokenizer = documents_and_tokenizer_of(spec) if needs_tokenizer else (documents_of(spec), None)
 
+    from lmkiln.corpus.documents import holds_chats
     from lmkiln.corpus.report import describe_documents
     from lmkiln.corpus.viewing import view_documents
     from lmkiln.tokenizer.encoder import load_encoder
 
+    if holds_chats(documents) and not tokenizer:
+        _, tokenizer = documents_and_tokenizer_of(spec)
     for line in describe_documents(documents):
         log.info("%s", line)
     encoder = load_encoder(tokenizer.path) if tokenizer else None

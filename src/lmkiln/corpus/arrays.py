@@ -46,6 +46,12 @@ def as_numpy(values: pa.Array) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
 
 
+def as_labels(values: pa.Array) -> pa.Array:
+    """Ids or categories as strings. Spreadsheets and pandas pad them, and write 12 as 12.0."""
+    trimmed = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
+    return pc.replace_substring_regex(trimmed, r"^(-?\d+)[.,]0+$", r"\1")
+
+
 def slices_of(sizes: np.ndarray, limit: int) -> Iterator[slice]:
     """Runs of neighbours whose sizes add up to about the limit."""
     starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // limit, prepend=-1)).tolist()

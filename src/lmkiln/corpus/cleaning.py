@@ -1,6 +1,7 @@
 """Runs the cleaners and filters over rows as they are read, and accounts for each document that they drop."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 
 from lmkiln.corpus.arrays import as_numpy, bytes_of, join_rows, keep_rows, lengths_of
 from lmkiln.corpus.cleaners import CLEANERS
+from lmkiln.corpus.messages import chats_from, count_by_chat, dialogues, turns_of
 from lmkiln.corpus.own_cleaner import OwnCleaner, TextFunction, describe_failure, find_own_cleaner
 from lmkiln.corpus.readers.reading import Rows
 from lmkiln.corpus.tally import add_counts, drop_counts, excerpt
@@ -74,22 +76,62 @@ class RowCleaner:
         text = rows.text.fill_null("") if rows.text.null_count else rows.text
         left = Cleaned(rows, text, np.arange(len(text)), counts)
         add_counts(counts, {"documents_in": left.opens.sum()})
-        _drop_blank(left, "empty")
-        _keep_pieces_apart(left)
-        for cleaner in self._cleaning.cleaners:
-            if isinstance(cleaner, OwnCleaner):
-                _apply_own(left, self._own[cleaner], cleaner.function)
-            else:
-                left.text = CLEANERS[cleaner](left.text)
-            _keep_pieces_apart(left)
-        _drop_blank(left, "empty after cleaning")
+        if rows.chats is None:
+            self._clean_texts(left)
+        else:
+            add_counts(counts, {"chats": len(text)})
+            self._clean_chats(left, *turns_of(rows.chats))
+        if len(text):
+            refuse_mixture(counts, [f"The kind changes at {rows.place(0)}."])
         _drop_by_length(left, self._cleaning)
         return left
 
+    def _clean_texts(self, left: Cleaned) -> None:
+        _drop_blank(left, "empty")
+        _keep_pieces_apart(left)
+        for cleaner in self._cleaning.cleaners:
+            left.text = self._apply(cleaner, left)
+            if isinstance(cleaner, OwnCleaner):
+                left.drop(as_numpy(left.text.is_null()), f"refused by {cleaner.function}")
+            _keep_pieces_apart(left)
+        _drop_blank(left, "empty after cleaning")
+
+    def _clean_chats(self, left: Cleaned, roles: pa.Array, contents: pa.Array, lengths: np.ndarray) -> None:
+        """Each message is cleaned on its own, but a chat stays or goes as a whole."""
+
+        def drop_chats(is_unwanted: np.ndarray, reason: str) -> None:
+            left.drop(count_by_chat(is_unwanted, lengths)[left.indices] > 0, reason)
+
+        owners, is_answer = np.repeat(left.indices, lengths), as_numpy(pc.equal(roles, "assistant"))
+        turns = Cleaned(Rows(contents, lambda turn: left.rows.place(owners[turn])), contents, np.arange(len(roles)), {})
+        drop_chats(_is_blank(contents) & is_answer, "an empty answer")
+        for cleaner in self._cleaning.cleaners:
+            results = self._apply(cleaner, turns)
+            if isinstance(cleaner, OwnCleaner):
+                drop_chats(as_numpy(results.is_null()), f"refused by {cleaner.function}")
+            turns.text = results.fill_null("")
+        drop_chats(_is_blank(turns.text) & is_answer, "an empty answer after cleaning")
+        left.rows = replace(left.rows, chats=chats_from(roles, turns.text, lengths))
+        left.text = dialogues(left.rows.chats).take(left.indices)
+
+    def _apply(self, cleaner: str | OwnCleaner, left: Cleaned) -> pa.Array:
+        if isinstance(cleaner, OwnCleaner):
+            return _apply_own(left, self._own[cleaner], cleaner.function)
+        return CLEANERS[cleaner](left.text)
+
+
+def refuse_mixture(counts: Counts, findings: Sequence[str]) -> None:
+    if 0 < counts.get("chats", 0) < counts["documents_in"]:
+        problem = "The data mixes chats and plain text. Narrow the source to files of one kind, as with *.jsonl."
+        raise KilnError("\n".join([problem, *findings]))
+
+
+def _is_blank(texts: pa.Array) -> np.ndarray:
+    return (lengths_of(texts) == 0) | as_numpy(pc.utf8_is_space(texts))
+
 
 def _drop_blank(left: Cleaned, reason: str) -> None:
-    is_blank = (lengths_of(left.text) == 0) | as_numpy(pc.utf8_is_space(left.text))
-    left.drop(is_blank & ~left.is_piece, reason)
+    left.drop(_is_blank(left.text) & ~left.is_piece, reason)
 
 
 def _drop_by_length(left: Cleaned, cleaning: Cleaning) -> None:
@@ -110,7 +152,7 @@ def _keep_pieces_apart(left: Cleaned) -> None:
         left.text = pc.if_else(needs_space, join_rows(left.text, " "), left.text)
 
 
-def _apply_own(left: Cleaned, function: TextFunction, name: str) -> None:
+def _apply_own(left: Cleaned, function: TextFunction, name: str) -> pa.Array:
     results: list[str | None] = []
     for index, (text, is_piece) in enumerate(zip(left.text.to_pylist(), left.is_piece.tolist(), strict=True)):
         try:
@@ -119,8 +161,7 @@ def _apply_own(left: Cleaned, function: TextFunction, name: str) -> None:
             raise KilnError(f"{left.place(index)}: your cleaner {name} failed. {describe_failure(error)}") from None
         if problem := _problem_with(results[-1], is_piece):
             raise KilnError(f"{left.place(index)}: your cleaner {name} {problem}")
-    left.text = pa.array(results, pa.large_string())
-    left.drop(as_numpy(left.text.is_null()), f"refused by {name}")
+    return pa.array(results, pa.large_string())
 
 
 def _problem_with(result: object, is_piece: bool) -> str:

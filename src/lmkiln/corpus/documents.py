@@ -1,7 +1,8 @@
 """Prepared documents on disk: an Arrow file for each shard, and beside them the rows that deduplication dropped.
 
 A row is a document or a passage of one. It has `text`, `hash`, `holdout`, and `opens` and `closes` for the
-document's ends; then the table's own columns. Only a document too large for memory spans batches.
+document's ends; then the table's own columns, and a chat's `messages`. Only a document too large for memory spans
+batches.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,6 +58,10 @@ def parts_of(shards: Sequence[Artifact], folder: Path) -> list[Part]:
 def read_documents(documents: Artifact, fields: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     for part in parts_of(documents.parts, documents.path):
         yield from part.batches(fields)
+
+
+def holds_chats(documents: Artifact) -> bool:
+    return bool(documents.counts.get("chats"))
 
 
 def column_field(name: str) -> str:

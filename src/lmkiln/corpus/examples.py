@@ -1,13 +1,15 @@
 """From rows of documents to examples: token ids, with the start and end tokens and the span that carries loss."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from lmkiln.corpus.arrays import as_numpy, bytes_of, join_rows, join_runs, lengths_of, offsets_of, strings_from
 from lmkiln.corpus.documents import run_starts
-from lmkiln.corpus.framing import Framing, lacks_opening, opening_id, split_trailing_space
+from lmkiln.corpus.framing import Framing, Values, lacks_opening, opening_id, split_trailing_space
+from lmkiln.corpus.messages import MESSAGES
 from lmkiln.tokenizer.encoder import Encoder
 
 
@@ -30,6 +32,14 @@ class Examples:
     def offsets(self) -> np.ndarray:
         return offsets_of(self.packed) // self.dtype.itemsize
 
+    @property
+    def text_tokens(self) -> np.ndarray:
+        return self.text_stop - self.text_start
+
+    def each(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        ids, mask = self.ids, self.loss_mask()
+        return [(ids[start:stop], mask[start:stop]) for start, stop in pairwise(self.offsets.tolist())]
+
     def in_text(self) -> np.ndarray:
         spans = np.stack([self.text_start, self.text_stop - self.text_start, np.diff(self.offsets) - self.text_stop])
         return np.repeat(np.tile([False, True, False], len(self.packed)), spans.T.ravel())
@@ -40,6 +50,24 @@ class Examples:
         return mask
 
 
+@dataclass(frozen=True)
+class ChatExamples(Examples):
+    """Loss falls on each answer with its stop token. The first begins at `text_start`, the last ends at `text_stop`."""
+
+    in_answer: np.ndarray
+    stop_id: int
+
+    @property
+    def text_tokens(self) -> np.ndarray:
+        return np.add.reduceat(self.in_text(), self.offsets[:-1], dtype=np.int64)
+
+    def in_text(self) -> np.ndarray:
+        return self.in_answer & (self.ids != self.stop_id)
+
+    def loss_mask(self) -> np.ndarray:
+        return self.in_answer
+
+
 def encode_examples(
     batch: pa.RecordBatch, starts: np.ndarray, encoder: Encoder, framing: Framing, in_stream: bool = False
 ) -> Examples:
@@ -47,8 +75,10 @@ def encode_examples(
 
     In a stream, a token that both starts and ends documents stands only once between two of them.
     """
+    if framing.is_chat:
+        return _chats(batch, encoder, framing)
     if framing.template:
-        return _prompted(batch, encoder, framing)
+        return prompted_examples(batch, framing.values_of(batch), encoder, framing)
     texts = join_runs(batch["text"], starts)
     ids, offsets = encoder.encode(texts)
     has_start = encoder.start_id is not None and not (in_stream and encoder.start_id == encoder.end_id)
@@ -64,8 +94,8 @@ def distinct_tokens(ids: np.ndarray, owners: np.ndarray, owner_count: int) -> np
     return np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] >> 32, minlength=owner_count)
 
 
-def _prompted(batch: pa.RecordBatch, encoder: Encoder, framing: Framing) -> Examples:
-    before, after = framing.around_text(framing.values_of(batch))
+def prompted_examples(batch: pa.RecordBatch, values: Values, encoder: Encoder, framing: Framing) -> Examples:
+    before, after = framing.around_text(values)
     before, space = split_trailing_space(before)
     if after and isinstance(after[-1], str):
         after[-1] = after[-1].removesuffix(encoder.end_token)
@@ -75,6 +105,22 @@ def _prompted(batch: pa.RecordBatch, encoder: Encoder, framing: Framing) -> Exam
     text_start, text_stop = _text_spans(offsets, in_text)
     packed = pack_ids(encoder, ids, offsets, opens, np.ones_like(opens))
     return Examples(np.arange(len(batch)), packed, ids.dtype, opens + text_start, opens + text_stop, lengths_of(texts))
+
+
+def _chats(batch: pa.RecordBatch, encoder: Encoder, framing: Framing) -> ChatExamples:
+    template = encoder.chat_template
+    chats = [template.pieces(messages) for messages in batch[MESSAGES].to_pylist()]
+    answers = ("".join(answer.removesuffix(template.stop_token) for answer in pieces[1::2]) for pieces in chats)
+    sizes = np.array([len(encoder.spellings.reveal(said).encode()) for said in answers])
+    ids, offsets, in_answer = encoder.encode_pieces(chats)
+    # Nothing comes before a first token to predict it from.
+    in_answer[offsets[:-1]] = False
+    positions = np.flatnonzero(in_answer)
+    seen = np.searchsorted(positions, offsets)
+    starts, stops = positions[seen[:-1]] - offsets[:-1], positions[seen[1:] - 1] + 1 - offsets[:-1]
+    packed = strings_from(ids, offsets * ids.itemsize, pa.large_binary())
+    rows = np.arange(len(batch))
+    return ChatExamples(rows, packed, ids.dtype, starts, stops, sizes, in_answer, framing.stop_id(encoder))
 
 
 def _text_spans(offsets: np.ndarray, in_text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,7 +160,7 @@ def too_repetitive(batch: pa.RecordBatch, examples: Examples, min_unique_tokens:
     opens = as_numpy(batch["opens"])[examples.first_rows]
     owners = np.cumsum(opens) - opens[0]
     ids = examples.ids[examples.in_text()]
-    counts = distinct_tokens(ids, np.repeat(owners, examples.text_stop - examples.text_start), owners[-1] + 1)
+    counts = distinct_tokens(ids, np.repeat(owners, examples.text_tokens), owners[-1] + 1)
     too_few = counts < min_unique_tokens
     too_few[0] &= opens[0]
     too_few[-1] &= batch["closes"][-1].as_py()

@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lmkiln.corpus.arrays import as_numpy, join_rows
-from lmkiln.corpus.documents import HOLDOUT_FILE, column_field, on_side, read_documents
+from lmkiln.corpus.arrays import join_rows
+from lmkiln.corpus.conditions import FittedCondition, fit_condition
+from lmkiln.corpus.documents import HOLDOUT_FILE, column_field, holds_chats, on_side, read_documents
+from lmkiln.corpus.messages import MESSAGES, system_messages
 from lmkiln.errors import KilnError
-from lmkiln.recipe.prompt import TEXT, Condition, Placeholder, Prompt, parse_template, placeholder_names
+from lmkiln.recipe.prompt import TEXT, Placeholder, Prompt, parse_template, placeholder_names
 from lmkiln.store.artifact import Artifact
+from lmkiln.tokenizer.companions import CHAT_TEMPLATE_FILE
+from lmkiln.tokenizer.definition import CONFIG_FILE, read_json
 from lmkiln.tokenizer.encoder import Encoder
 
 FRAMING_FILE = "lmkiln.json"
@@ -24,22 +28,18 @@ Parts = list[str | pa.Array]
 
 
 @dataclass(frozen=True)
-class FittedCondition:
-    column: str
-    percentiles: list[float]
-    thresholds: list[float]
-    levels: list[str]
-
-    def level_indices(self, batch: pa.RecordBatch) -> np.ndarray:
-        """A score at a threshold takes the lower level."""
-        return np.searchsorted(self.thresholds, as_numpy(batch[column_field(self.column)]), side="left")
-
-
-@dataclass(frozen=True)
 class Framing:
     template: str | None = None
     conditions: dict[str, FittedCondition] = field(default_factory=dict)
     holdout: dict[str, Any] = field(default_factory=dict)
+    is_chat: bool = False
+    """Chats have no template here: theirs is the tokenizer's."""
+    system: str | None = None
+    """The system message that all training chats shared."""
+
+    @property
+    def prompted(self) -> bool:
+        return self.is_chat or self.template is not None
 
     @property
     def levels(self) -> dict[str, list[str]]:
@@ -50,10 +50,7 @@ class Framing:
         return [name for name in placeholder_names(self.template or "") if name not in self.conditions]
 
     def values_of(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
-        levels = {
-            name: pa.array(condition.levels, pa.large_string()).take(condition.level_indices(batch))
-            for name, condition in self.conditions.items()
-        }
+        levels = {name: condition.level_names(batch) for name, condition in self.conditions.items()}
         return levels | {name: batch[column_field(name)].cast(pa.large_string()) for name in self.columns}
 
     def around_text(self, values: Values) -> tuple[Parts, Parts]:
@@ -62,13 +59,19 @@ class Framing:
         filled = [part if isinstance(part, str) else values.get(part.name) for part in parts]
         return filled[:at], filled[at + 1 :]
 
-    def render(self, batch: pa.RecordBatch) -> pa.Array:
+    def render(self, batch: pa.RecordBatch, encoder: Encoder | None = None) -> pa.Array:
+        """Only chats need the encoder."""
+        if self.is_chat and encoder:
+            chats = map(encoder.chat_template.pieces, batch[MESSAGES].to_pylist())
+            return pa.array([encoder.spellings.reveal("".join(pieces)) for pieces in chats], pa.large_string())
         before, after = self.around_text(self.values_of(batch))
         return join_rows(*before, batch["text"], *after) if self.template else batch["text"]
 
     def prompt_ids(self, encoder: Encoder, values: Mapping[str, str], text: str = "") -> list[int]:
-        """The ids that training saw before the text, then those of the text so far."""
+        """The ids that training saw before the text, then those of the text so far. In a chat, `text` is the user's."""
         self._check(values)
+        if self.is_chat:
+            return _chat_prompt_ids(encoder, values.get("system", self.system), text)
         before, _ = self.around_text({name: _one_row(value) for name, value in values.items()})
         before, space = split_trailing_space(before)
         # Line breaks are tokenized one way at the very end and another before a word, which is what training saw.
@@ -78,14 +81,19 @@ class Framing:
         opening = [opening_id(encoder)] if lacks_opening(encoder, ids, offsets, in_text)[0] else []
         return opening + (ids if text else ids[~in_text]).tolist()
 
+    def stop_id(self, encoder: Encoder) -> int:
+        """The token with which the model ends what it writes."""
+        return encoder.special_ids[encoder.chat_template.stop_token] if self.is_chat else encoder.end_id
+
     def save(self, folder: Path) -> None:
         (folder / FRAMING_FILE).write_text(json.dumps({"format": FRAMING_FORMAT, **asdict(self)}, indent=2) + "\n")
 
     def _check(self, values: Mapping[str, str]) -> None:
         names = [*self.conditions, *self.columns]
+        allowed = ["system"] if self.is_chat else names
         for name, value in values.items():
-            if name not in names:
-                raise KilnError(f"This model has no condition {name}. It has {', '.join(names) or 'none'}.")
+            if name not in allowed:
+                raise KilnError(f"This model has no condition {name}. It has {', '.join(allowed) or 'none'}.")
             if name in self.levels and value not in self.levels[name]:
                 raise KilnError(f"{name} has no level {value}. Its levels are {', '.join(self.levels[name])}.")
         if missing := [name for name in names if name not in values]:
@@ -95,22 +103,26 @@ class Framing:
 
 def fit_framing(documents: Artifact, prompt: Prompt | None) -> Framing:
     holdout = json.loads((documents.path / HOLDOUT_FILE).read_bytes())
+    if holds_chats(documents):
+        return Framing(holdout=holdout, is_chat=True, system=_shared_system(documents))
     if not prompt:
         return Framing(holdout=holdout)
-    return Framing(prompt.template, {name: _fit(documents, each) for name, each in prompt.conditions.items()}, holdout)
+    conditions = {name: fit_condition(documents, name, each) for name, each in prompt.conditions.items()}
+    return Framing(prompt.template, conditions, holdout)
 
 
 def load_framing(folder: Path) -> Framing:
-    """A model that lmkiln did not train has no such file, and takes plain text."""
+    """A model that lmkiln did not train has no such file. It takes chats if it has a chat template, else plain text."""
     path = folder / FRAMING_FILE
     if not path.exists():
-        return Framing()
+        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
+        return Framing(is_chat=bool(config.get("chat_template")) or (folder / CHAT_TEMPLATE_FILE).exists())
     try:
         saved = json.loads(path.read_bytes())
         if saved["format"] > FRAMING_FORMAT:
             raise KilnError(f"{path} was written by a newer lmkiln. Upgrade to read it.")
         conditions = {name: FittedCondition(**condition) for name, condition in saved["conditions"].items()}
-        return Framing(saved["template"], conditions, saved["holdout"])
+        return Framing(saved["template"], conditions, saved["holdout"], saved["is_chat"], saved["system"])
     except (ValueError, KeyError, TypeError, AttributeError):
         raise KilnError(f"{path} is damaged. Restore it from the run that trained this model.") from None
 
@@ -135,12 +147,21 @@ def lacks_opening(encoder: Encoder, ids: np.ndarray, offsets: np.ndarray, in_tex
     return lacks
 
 
-def _fit(documents: Artifact, condition: Condition) -> FittedCondition:
-    scores = column_field(condition.column)
-    batches = read_documents(documents, [scores, "holdout"])
-    training = np.concatenate([as_numpy(batch[scores])[on_side(batch, "train")] for batch in batches])
-    thresholds = np.percentile(training, condition.percentiles, overwrite_input=True).tolist()
-    return FittedCondition(condition.column, condition.percentiles, thresholds, condition.levels)
+def _chat_prompt_ids(encoder: Encoder, system: str | None, text: str) -> list[int]:
+    opening = [{"role": "system", "content": system}] if system else []
+    prompt = encoder.chat_template.prompt([*opening, {"role": "user", "content": text}])
+    # In training a word followed, and white space is tokenized another way before one.
+    ids, _, in_answer = encoder.encode_pieces([[prompt, "a" if prompt[-1:].isspace() else ""]])
+    return ids[~in_answer].tolist()
+
+
+def _shared_system(documents: Artifact) -> str | None:
+    found: set[str] = set()
+    for batch in read_documents(documents, [MESSAGES, "holdout"]):
+        found.update(system_messages(batch[MESSAGES].filter(on_side(batch, "train"))).unique().to_pylist())
+        if len(found) > 1:
+            return None
+    return found.pop() or None
 
 
 def _one_row(value: str) -> pa.Array:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from lmkiln.corpus.arrays import as_numpy, lengths_of
-from lmkiln.corpus.cleaning import Cleaning, RowCleaner, resolve_cleaning
+from lmkiln.corpus.cleaning import Cleaning, RowCleaner, refuse_mixture, resolve_cleaning
 from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, Part, on_side, parts_of
 from lmkiln.corpus.duplicates import count_shared, drop_duplicates
 from lmkiln.corpus.fan_out import batch_done, map_shards
@@ -55,13 +55,14 @@ def preprocess(
     ]
     shards = map_shards(preprocess_shard, calls, "Reading", clean.runs_python)
     counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
+    counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
+    findings = [*data.notes, *describe_reading(counts["reading"])]
+    refuse_mixture(counts, findings)
     if dedup != "none":
         add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
     elif not isinstance(holdout, Split):
         counts["holdout_also_in_train"] = count_shared(shards)
     add_counts(counts, _count_sides(parts_of(shards, out)))
-    counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
-    findings = [*data.notes, *describe_reading(counts["reading"])]
     refuse_empty_side(counts, "bytes", not isinstance(holdout, Split), findings)
     rule = {"version": RULE_VERSION, **asdict(holdout)} if isinstance(holdout, Split) else {"source": holdout.checksum}
     (out / HOLDOUT_FILE).write_text(json.dumps(rule))
@@ -106,8 +107,9 @@ def _empty_side(counts: Counts, unit: str, own_holdout: bool) -> str:
 def _needs(prompt: Prompt | None) -> Needs:
     if not prompt:
         return Needs()
-    scores = {condition.column for condition in prompt.conditions.values()}
-    return Needs(True, tuple(sorted(prompt.columns)), tuple(sorted(scores)))
+    scores = {each.column for each in prompt.conditions.values() if each.cuts}
+    categories = {(each.column, tuple(each.levels or ())) for each in prompt.conditions.values() if not each.cuts}
+    return Needs(True, tuple(sorted(prompt.columns)), tuple(sorted(scores)), tuple(sorted(categories)))
 
 
 def _metered(batches: Iterable[Rows], shard: Shard) -> Iterator[Rows]:

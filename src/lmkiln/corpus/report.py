@@ -18,7 +18,7 @@ def report_lines(source: Source, documents: Artifact, tokenizer: Artifact, token
     counts = tokens.counts
     lengths = ", ".join(f"{span}: {count:,}" for span, count in _length_buckets(counts) if count)
     conditions = (
-        f"Condition {name} (cut at {_numbers(counts['thresholds'][name])}): "
+        f"Condition {name} ({_describe_cuts(counts['thresholds'][name])}): "
         + ", ".join(f"{level} {sum(sides.values()):,}" for level, sides in levels.items())
         for name, levels in counts["levels"].items()
     )
@@ -65,23 +65,30 @@ def _findings(source: Source, documents: Artifact, tokenizer: Artifact, counts: 
         f"Tokens: {counts['train_tokens']:,} to train on, {counts['holdout_tokens']:,} held out "
         f"({counts['holdout_tokens'] / total:.1%}), {counts['text_bytes'] / max(counts['text_tokens'], 1):.2f} "
         "bytes per token of text.",
+        *([_describe_chats(counts, total)] if counts["is_chat"] else []),
         _in_and_out(counts),
     ]
+
+
+def _describe_chats(counts: Counts, total: int) -> str:
+    return f"Chats: loss falls on the answers ({counts['text_tokens'] / total:.1%} of the tokens) and their end tokens."
 
 
 def _cautions(documents: Artifact, counts: Counts) -> Iterator[str]:
     if not counts["holdout_tokens"]:
         yield NO_HOLDOUT
     if spelling := counts["spell_end_token"]:
-        yield (
-            f"The end token is spelled in {spelling:,} of the documents, and stays text there. "
-            f"If it lies between the documents of a text file, set 'data.separator={counts['end_token']}'."
+        hint = f" If it lies between the documents of a text file, set 'data.separator={counts['end_token']}'."
+        yield f"The end token is spelled in {spelling:,} of the documents, and stays text there." + (
+            "" if counts["is_chat"] else hint
         )
     if shared := documents.counts.get("holdout_also_in_train"):
         yield f"The training side also holds {shared:,} of the held-out documents. data.dedup=exact drops those."
     for name, levels in counts["levels"].items():
         for level in (level for level, sides in levels.items() if not sides["train"]):
-            yield f"No training example has {name}={level}: too many scores are equal. Use fewer levels."
+            yield f"No training example has {name}={level}, so the model cannot learn it. Remove that level."
+        if unseen := counts["unseen"][name]:
+            yield f"In {unseen:,} of the held-out examples, {name} has a value that no training example has."
     yield from counts["notes"]
 
 
@@ -106,13 +113,13 @@ def _drop_rows(counts: Counts) -> Iterator[list[str]]:
 def _condition_rows(counts: Counts) -> Iterator[list[str]]:
     for name, levels in counts["levels"].items():
         cuts = counts["thresholds"][name]
-        spans = [*(f"up to {cut:.6g}" for cut in cuts), f"over {cuts[-1]:.6g}"]
+        spans = [*(f"up to {cut:.6g}" for cut in cuts), f"over {cuts[-1]:.6g}"] if cuts else [""] * len(levels)
         for (level, sides), span in zip(levels.items(), spans, strict=True):
             yield [name, level, span, f"{sides['train']:,}", f"{sides['holdout']:,}"]
 
 
-def _numbers(values: Iterable[float]) -> str:
-    return ", ".join(f"{value:.4g}" for value in values)
+def _describe_cuts(cuts: Sequence[float]) -> str:
+    return f"cut at {', '.join(f'{cut:.4g}' for cut in cuts)}" if cuts else "categories"
 
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -9,6 +9,7 @@ from lmkiln.corpus.arrays import as_numpy, lengths_of
 from lmkiln.corpus.documents import on_side, read_documents
 from lmkiln.corpus.framing import fit_framing
 from lmkiln.corpus.holdout import Side, content_hashes, draws
+from lmkiln.corpus.messages import MESSAGES, transcripts
 from lmkiln.corpus.passages import LONG_LINE_BYTES, cut_passages
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.store.artifact import Artifact
@@ -26,7 +27,9 @@ def sample_texts(
         rows = batch.filter(on_side(batch, side))
         if not len(rows):
             continue
-        texts, hashes = _in_passages(framing.render(rows), as_numpy(rows["hash"]))
+        # A chat template needs the tokenizer that this sample is for.
+        rendered = transcripts(rows[MESSAGES], "\n") if framing.is_chat else framing.render(rows)
+        texts, hashes = _in_passages(rendered, as_numpy(rows["hash"]))
         growth = lengths_of(texts).sum() / lengths_of(rows["text"]).sum()
         chosen = texts.filter(draws(hashes, seed, "sample") < share / growth)
         sizes = lengths_of(chosen)

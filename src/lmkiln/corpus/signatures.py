@@ -1,5 +1,6 @@
 """What deduplication compares documents by: a hash of the whole, or a MinHash of its phrases."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from lmkiln.corpus.arrays import as_numpy, bytes_of, join_runs, lengths_of, slic
 from lmkiln.corpus.documents import Part, document_starts, on_side
 from lmkiln.corpus.fan_out import batch_done
 from lmkiln.corpus.holdout import content_hashes, scramble
+from lmkiln.corpus.messages import MESSAGES, system_messages
 from lmkiln.corpus.splitting import Needs, content_of
 from lmkiln.store.artifact import Counts
 from lmkiln.store.stage import stage
@@ -30,12 +32,22 @@ def sign_shard(part: Part, kind: str, needs: Needs, *, out: Path) -> Counts:
         for batch in part.batches():
             starts = document_starts(batch)
             spans.write(_spans(batch, starts).tobytes())
-            texts = join_runs(content_of(batch, needs), starts)
-            # In small portions: a word takes many times its own bytes while it is hashed.
-            for some in slices_of(lengths_of(texts) + PERMUTATIONS, 2 << 20):
-                signatures.write((content_hashes if kind == "exact" else _minhashes)(texts[some]).tobytes())
+            for some in _signatures(batch, starts, kind, needs):
+                signatures.write(some.tobytes())
             batch_done(len(bytes_of(batch["text"])))
     return {}
+
+
+def _signatures(batch: pa.RecordBatch, starts: np.ndarray, kind: str, needs: Needs) -> Iterator[np.ndarray]:
+    # A long system message would make all chats look alike. So it must be equal, and only the rest is compared.
+    by_system = kind == "near" and MESSAGES in batch.schema.names
+    texts = batch["text"] if by_system else join_runs(content_of(batch, needs), starts)
+    # In small portions: a word takes many times its own bytes while it is hashed.
+    for some in slices_of(lengths_of(texts) + PERMUTATIONS, 2 << 20):
+        signatures = (content_hashes if kind == "exact" else _minhashes)(texts[some])
+        if by_system:
+            signatures ^= content_hashes(system_messages(batch[MESSAGES][some])).astype(np.uint32)[:, None]
+        yield signatures
 
 
 def _spans(batch: pa.RecordBatch, starts: np.ndarray) -> np.ndarray:

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from lmkiln.corpus.arrays import as_numpy, join_rows, join_runs, keep_rows, lengths_of, offsets_of
+from lmkiln.corpus.arrays import as_labels, as_numpy, join_rows, join_runs, keep_rows, lengths_of, offsets_of
 from lmkiln.corpus.cleaning import Cleaned
+from lmkiln.corpus.conditions import UNSEEN, category_indices
 from lmkiln.corpus.documents import column_field, run_starts
 from lmkiln.corpus.holdout import Side, content_hashes, holdout_draws
+from lmkiln.corpus.messages import MESSAGES, transcripts
 from lmkiln.corpus.passages import cut_passages
+from lmkiln.corpus.tally import excerpt
 from lmkiln.errors import KilnError
+from lmkiln.sources.source import listed
 
 # How much of an unfinished document waits for the next rows, at most.
 MAX_CARRIED_BYTES = 2 << 20
@@ -32,17 +36,26 @@ class Needs:
     prompted: bool = False
     columns: tuple[str, ...] = ()
     scores: tuple[str, ...] = ()
+    categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Each column with the values that it may have; with none, any will do."""
+
+    @property
+    def all_columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.columns, *self.scores, *(column for column, _ in self.categories)]))
 
 
 def columns_to_read(split: Split | Side, needs: Needs) -> list[str]:
     group = [split.group_by] if isinstance(split, Split) and split.group_by else []
-    return list(dict.fromkeys([*needs.columns, *needs.scores, *group]))
+    return list(dict.fromkeys([*needs.all_columns, *group]))
 
 
 def split_rows(cleaned: Iterable[Cleaned], split: Split | Side, needs: Needs) -> Iterator[pa.RecordBatch]:
     """`split` is a side where the user has brought a holdout."""
     cleaned = (left for left in cleaned if len(left.text))
-    if isinstance(split, Split) and not split.group_by and not needs.prompted:
+    if (first := next(cleaned, None)) is None:
+        return iter(())
+    cleaned = chain([first], cleaned)
+    if isinstance(split, Split) and not split.group_by and not needs.prompted and first.rows.chats is None:
         return _passage_batches(cleaned, split)
     return (_document_batch(left, split, needs) for left in cut_before_whitespace(cleaned))
 
@@ -63,6 +76,8 @@ def cut_before_whitespace(cleaned: Iterable[Cleaned]) -> Iterator[Cleaned]:
 
 def content_of(batch: pa.RecordBatch, needs: Needs) -> pa.Array:
     """What makes an example the same as another: "yes" to two questions is two examples."""
+    if MESSAGES in batch.schema.names:
+        return transcripts(batch[MESSAGES], "\x1f")
     values = [batch[column_field(name)].cast(pa.large_string()) for name in needs.columns]
     return (
         join_rows(*(part for value in values for part in (value, "\x1f")), batch["text"]) if values else batch["text"]
@@ -77,13 +92,22 @@ def _move_whitespace(earlier: Cleaned, later: Cleaned) -> None:
 
 
 def _document_batch(left: Cleaned, split: Split | Side, needs: Needs) -> pa.RecordBatch:
+    if needs.prompted and left.rows.chats is not None:
+        raise KilnError(
+            f"{left.place(0)} is a chat, which takes the tokenizer's chat template and no prompt. "
+            "Set prompt=null, or name a column of text with data.text."
+        )
     if needs.prompted and left.is_piece.any():
         raise KilnError(
             f"{left.place(int(left.is_piece.argmax()))} is far too long for an example with a prompt. "
             "Cut the file into documents with data.document=line or data.separator."
         )
-    columns = {name: _column(left, name, needs) for name in sorted({*needs.columns, *needs.scores})}
+    columns = {name: _column(left, name, needs) for name in sorted(needs.all_columns)}
+    for name, levels in needs.categories:
+        _check_category(left, name, columns[name], levels)
     batch = pa.record_batch({"text": left.text, **{column_field(name): values for name, values in columns.items()}})
+    if left.rows.chats is not None:
+        batch = batch.append_column(MESSAGES, left.rows.chats.take(left.indices))
     hashes = content_hashes(content_of(batch, needs))
     if isinstance(split, Split):
         deciding = content_hashes(_groups(left, split.group_by)) if split.group_by else hashes
@@ -154,10 +178,17 @@ def _column(left: Cleaned, name: str, needs: Needs) -> pa.Array:
     return values
 
 
+def _check_category(left: Cleaned, name: str, values: pa.Array, levels: tuple[str, ...]) -> None:
+    _refuse(left, lengths_of(as_labels(values)) == 0, f"the category {name} is missing")
+    if levels and len(strangers := np.flatnonzero(category_indices(values, levels) == UNSEEN)):
+        raise KilnError(
+            f"{left.place(strangers[0])}: {name} is {excerpt(str(values[strangers[0]]))}, but its levels are "
+            f"{listed(levels, 50)}. Correct the row, or add that level."
+        )
+
+
 def _groups(left: Cleaned, name: str) -> pa.Array:
-    groups = pc.utf8_trim_whitespace(_kept_values(left, name).cast(pa.large_string()).fill_null(""))
-    # Spreadsheets and pandas write the id 12 as 12.0, and it must stay on its side.
-    groups = pc.replace_substring_regex(groups, r"^(-?\d+)[.,]0+$", r"\1")
+    groups = as_labels(_kept_values(left, name))
     _refuse(left, lengths_of(groups) == 0, f"{name} is empty, so data.holdout.group_by cannot give it a side")
     return groups
 

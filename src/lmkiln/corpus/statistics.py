@@ -1,17 +1,21 @@
 """What the data report says of the tokens, gathered while they are written."""
 
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.corpus.arrays import as_numpy, join_runs
+from lmkiln.corpus.conditions import UNSEEN
 from lmkiln.corpus.documents import document_starts, on_side
 from lmkiln.corpus.examples import Examples
 from lmkiln.corpus.framing import Framing
 from lmkiln.corpus.holdout import SIDES
 from lmkiln.corpus.tally import LAST_LENGTH_BUCKET, drop_counts, excerpt
+from lmkiln.recipe.tokenizer import SPECIAL_SPELLING
 from lmkiln.store.artifact import Counts
 from lmkiln.tokenizer.encoder import Encoder
 
@@ -32,10 +36,10 @@ def describe_batch(
     return {
         "documents": counted.sum(),
         "text_bytes": examples.text_bytes[kept].sum(),
-        "text_tokens": (examples.text_stop - examples.text_start)[kept].sum(),
+        "text_tokens": examples.text_tokens[kept].sum(),
         "lengths": _histogram(lengths[counted]),
         "spell_end_token": (as_numpy(spells_end) & kept[first_examples]).sum(),
-        "levels": _level_counts(batch, kept, framing),
+        **_level_counts(batch, kept, framing),
         **drop_counts("under data.min_unique_tokens", dropped, lambda row: excerpt(batch["text"][row])),
     }
 
@@ -45,12 +49,19 @@ def framing_notes(framing: Framing, encoder: Encoder) -> list[str]:
     template = (framing.template or "{text}").removesuffix(encoder.end_token)
     notes = [
         f"The template's {spelling} is no special token, so it is read as text. Add it to tokenizer.special_tokens."
-        for spelling in dict.fromkeys(re.findall(r"<\|\w+\|>", template))
+        for spelling in dict.fromkeys(re.findall(SPECIAL_SPELLING, template))
         if spelling not in encoder.special_ids
     ]
     if not template.endswith("{text}"):
         notes.append("What follows {text} in the template carries no loss, so the model will not learn to write it.")
-    return notes
+    return [*notes, *_tied_percentiles(framing)]
+
+
+def _tied_percentiles(framing: Framing) -> Iterator[str]:
+    for name, condition in framing.conditions.items():
+        for (low, cut), (high, next_cut) in pairwise(zip(condition.percentiles, condition.thresholds, strict=False)):
+            if cut == next_cut:
+                yield f"The percentiles {low:g} and {high:g} of {name} are tied at {cut:.6g}. Use thresholds instead."
 
 
 def _histogram(lengths: np.ndarray) -> dict[str, int]:
@@ -59,10 +70,11 @@ def _histogram(lengths: np.ndarray) -> dict[str, int]:
 
 
 def _level_counts(batch: pa.RecordBatch, kept: np.ndarray, framing: Framing) -> Counts:
-    counts: Counts = {}
+    counts: Counts = {"levels": {}, "unseen": {}}
     for name, condition in framing.conditions.items():
         indices = condition.level_indices(batch)
-        counts[name] = {
+        counts["unseen"][name] = (kept & (indices == UNSEEN)).sum()
+        counts["levels"][name] = {
             level: {side: (kept & on_side(batch, side) & (indices == index)).sum() for side in SIDES}
             for index, level in enumerate(condition.levels)
         }

@@ -14,13 +14,13 @@ from lmkiln.corpus.holdout import SIDES, Side
 from lmkiln.corpus.preprocessing import refuse_empty_side
 from lmkiln.corpus.statistics import describe_batch, framing_notes
 from lmkiln.corpus.tally import add_counts, sum_counts
-from lmkiln.corpus.tokens import INDEX_ENTRY, ids_file, index_file
+from lmkiln.corpus.tokens import INDEX_ENTRY, ids_file, index_file, mask_file
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.stage import stage
 from lmkiln.tokenizer.encoder import load_encoder
 
-VERSION = 1
+VERSION = 2
 
 
 @stage("tokenize", VERSION)
@@ -28,17 +28,19 @@ def tokenize(
     documents: Artifact, tokenizer: Artifact, prompt: Prompt | None, min_unique_tokens: int = 0, *, out: Path
 ) -> Composite:
     framing, encoder = fit_framing(documents, prompt), load_encoder(tokenizer.path)
+    stop_id = framing.stop_id(encoder)
     calls = [(part, tokenizer, framing, min_unique_tokens) for part in parts_of(documents.parts, documents.path)]
-    shards = map_shards(tokenize_shard, calls, "Tokenizing")
+    shards = map_shards(tokenize_shard, calls, "Tokenizing", runs_python=framing.is_chat)
     earlier = {name: documents.counts[name] for name in ("documents_in", "dropped")}
     counts = sum_counts([earlier, *(shard.counts for shard in shards)])
     refuse_empty_side(counts, "tokens", own_holdout="source" in framing.holdout)
     framing.save(out)
     counts |= {
-        "prompted": prompt is not None,
+        "prompted": framing.prompted,
+        "is_chat": framing.is_chat,
         "vocab_size": encoder.vocab_size,
         "dtype": np.dtype(encoder.dtype).name,
-        "end_id": encoder.end_id,
+        "end_id": stop_id,
         "end_token": encoder.end_token,
         "opening_id": opening_id(encoder),
         "thresholds": {name: condition.thresholds for name, condition in framing.conditions.items()},
@@ -59,6 +61,9 @@ def tokenize_shard(part: Part, tokenizer: Artifact, framing: Framing, min_unique
         for side in SIDES:
             chosen = kept & on_side(batch, side)[examples.first_rows] & (entries["length"] > 0)
             add_counts(counts, _append(out, side, keep_rows(examples.packed, chosen), entries[chosen], counts))
+            if framing.is_chat:
+                with mask_file(out, side).open("ab") as masks:
+                    masks.write(examples.loss_mask()[np.repeat(chosen, entries["length"])].data)
         batch_done(len(bytes_of(batch["text"])))
     return counts
 

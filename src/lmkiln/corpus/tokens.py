@@ -1,4 +1,7 @@
-"""Tokens on disk: for each shard and side, one flat file of ids and an index of its examples. Both are mapped."""
+"""Tokens on disk: for each shard and side, one flat file of ids and an index of its examples. Both are mapped.
+
+A chat has many spans with loss, so a third file holds a byte for each of its tokens.
+"""
 
 from bisect import bisect_right
 from functools import cached_property, lru_cache
@@ -27,6 +30,10 @@ def index_file(folder: Path, side: Side) -> Path:
     return folder / f"{side}.index"
 
 
+def mask_file(folder: Path, side: Side) -> Path:
+    return folder / f"{side}.mask"
+
+
 class Tokens:
     """One side's examples in source order. In plain text, an example is a run of a document's passages."""
 
@@ -36,6 +43,7 @@ class Tokens:
         self.end_id: int = tokens.counts["end_id"]
         self.opening_id: int = tokens.counts["opening_id"]
         self._dtype, self._side = np.dtype(tokens.counts["dtype"]), side
+        self._is_chat = tokens.counts["is_chat"]
         self._shards = [shard for shard in tokens.parts if shard.counts[f"{side}_examples"]]
         self._first_examples = [0, *accumulate(shard.counts[f"{side}_examples"] for shard in self._shards)]
         self._first_tokens = [0, *accumulate(shard.counts[f"{side}_tokens"] for shard in self._shards)]
@@ -60,8 +68,10 @@ class Tokens:
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and which of them carry loss."""
         shard = bisect_right(self._first_examples, index) - 1
-        ids, entries = self._mapped(shard)
+        ids, entries, masks = self._mapped(shard)
         stop, _, length, text_start, text_stop, _ = entries.item(index - self._first_examples[shard])
+        if masks is not None:
+            return ids[stop - length : stop], masks[stop - length : stop]
         mask = np.zeros(length, bool)
         mask[text_start:text_stop] = mask[max(length - 1, text_start) :] = True
         return ids[stop - length : stop], mask
@@ -76,11 +86,10 @@ class Tokens:
             start += len(pieces[-1])
         return np.concatenate(pieces)
 
-    def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
-        folder = self._shards[shard].path
-        return _map_file(ids_file(folder, self._side), self._dtype), _map_file(
-            index_file(folder, self._side), INDEX_ENTRY
-        )
+    def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        folder, side = self._shards[shard].path, self._side
+        masks = _map_file(mask_file(folder, side), np.dtype(bool)) if self._is_chat else None
+        return _map_file(ids_file(folder, side), self._dtype), _map_file(index_file(folder, side), INDEX_ENTRY), masks
 
     def _index_field(self, name: str) -> np.ndarray:
         return np.concatenate([self._mapped(shard)[1][name].copy() for shard in range(len(self._shards))])

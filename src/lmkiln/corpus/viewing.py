@@ -26,17 +26,20 @@ def view_documents(
     """Each document, or passage of a long one, in source order."""
     framing = fit_framing(documents, prompt)
     for batch in small_batches(documents, framing, encoder, min_unique_tokens):
-        yield from _view_tokens(batch, framing, encoder) if encoder and with_tokens else _view_texts(batch, framing)
+        yield from (
+            _view_tokens(batch, framing, encoder) if encoder and with_tokens else _view_texts(batch, framing, encoder)
+        )
 
 
-def _view_texts(batch: pa.RecordBatch, framing: Framing) -> list[View]:
+def _view_texts(batch: pa.RecordBatch, framing: Framing, encoder: Encoder | None) -> list[View]:
     sides = np.where(as_numpy(batch["holdout"]), "holdout", "train").tolist()
-    return [{"text": text, "split": side} for text, side in zip(framing.render(batch).to_pylist(), sides, strict=True)]
+    texts = framing.render(batch, encoder).to_pylist()
+    return [{"text": text, "split": side} for text, side in zip(texts, sides, strict=True)]
 
 
 def _view_tokens(batch: pa.RecordBatch, framing: Framing, encoder: Encoder) -> Iterator[View]:
     """The ids are always those of training. Where a token spans two passages, they are shown as one."""
-    starts, texts = run_starts(batch), _view_texts(batch, framing)
+    starts, texts = run_starts(batch), _view_texts(batch, framing, encoder)
     runs = _each_example(encode_examples(batch, starts, encoder, framing))
     passages = _each_example(encode_examples(batch, np.arange(len(batch)), encoder, framing))
     for (ids, mask), (first, stop) in zip(runs, pairwise([*starts, len(batch)]), strict=True):
@@ -58,8 +61,7 @@ def small_batches(
 
 
 def _each_example(examples: Examples) -> list[tuple[list[int], list[int]]]:
-    ids, mask = examples.ids.tolist(), examples.loss_mask().astype(int).tolist()
-    return [(ids[start:stop], mask[start:stop]) for start, stop in pairwise(examples.offsets.tolist())]
+    return [(ids.tolist(), mask.astype(int).tolist()) for ids, mask in examples.each()]
 
 
 def _alignment(run: list[int], passages: list[list[int]]) -> Iterator[tuple[int, int, slice]]:

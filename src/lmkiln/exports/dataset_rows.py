@@ -10,6 +10,7 @@ from lmkiln.corpus.documents import column_field, on_side
 from lmkiln.corpus.examples import Examples, encode_examples
 from lmkiln.corpus.framing import Framing
 from lmkiln.corpus.holdout import Side
+from lmkiln.corpus.messages import MESSAGES
 from lmkiln.corpus.tally import add_counts
 from lmkiln.store.artifact import Counts
 from lmkiln.tokenizer.encoder import Encoder
@@ -35,11 +36,11 @@ def dataset_rows(
     starts = np.flatnonzero(np.diff(np.cumsum(as_numpy(batch["opens"]))[chosen], prepend=-1))
     batch = keep_rows(batch, chosen)
     examples = encode_examples(batch, starts, encoder, framing)
-    spans = _spans(examples, pad_to, framing.template is not None, counts)
-    texts = join_runs(batch["text"], starts)
+    spans = _spans(examples, pad_to, framing.prompted, counts)
+    texts = framing.render(batch, encoder) if framing.is_chat else join_runs(batch["text"], starts)
     return pa.table(
         _token_columns(examples, spans, pad_to, encoder.end_id)
-        | {"text": texts.take(spans.owners) if framing.template else _row_texts(texts, examples, spans, encoder)}
+        | {"text": texts.take(spans.owners) if framing.prompted else _row_texts(texts, examples, spans, encoder)}
         | {name: column.take(starts[spans.owners]) for name, column in _prompt_columns(batch, framing).items()}
     )
 
@@ -81,9 +82,11 @@ def _row_texts(texts: pa.Array, examples: Examples, spans: Spans, encoder: Encod
 
 
 def _prompt_columns(batch: pa.RecordBatch, framing: Framing) -> dict[str, pa.Array]:
-    """The prompt, each placeholder's value, and the scores behind the conditions."""
+    """The prompt, each placeholder's value, and the scores behind the conditions. For chats, the messages."""
+    if framing.is_chat:
+        return {MESSAGES: batch[MESSAGES]}
     values = framing.values_of(batch)
-    scores = {each.column: batch[column_field(each.column)] for each in framing.conditions.values()}
+    scores = {each.column: batch[column_field(each.column)] for each in framing.conditions.values() if each.thresholds}
     columns = values | {
         f"{name}_score" if name in framing.conditions else name: score for name, score in scores.items()
     }

@@ -90,6 +90,8 @@ def _documents(
     shard = Shard(tuple(files), sum(file.size for file in files))
     with progress("Tokenizing", shard.size / 1e6 if is_uncompressed(shard) else 0, "MB") as work:
         for rows in read_shard(shard, reading, [], [], report):
+            if rows.chats is not None:
+                raise KilnError(f"{rows.place(0)} is a chat, and these records hold no loss mask. Use export dataset.")
             if len((left := cleaner.clean(_split_cells(rows) if split else rows, counts)).text):
                 yield left
             work.advance(rows.text.nbytes / 1e6)

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from lmkiln.recipe.section import Section
 
 TEXT = "text"
+MOST_FOUND_LEVELS = 50
 
 
 class Placeholder(NamedTuple):
@@ -38,20 +39,37 @@ class Condition(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     column: str
-    """The column of scores."""
-    percentiles: list[float] = Field(min_length=1)
+    """The column of scores, or of categories if there are neither percentiles nor thresholds."""
+    percentiles: list[float] | None = Field(default=None, min_length=1)
     """Where the training side's scores are cut, from 0 to 100. A score at a cut takes the lower level."""
-    levels: list[str]
-    """The names of the levels, lowest first: one more than there are cuts."""
+    thresholds: list[float] | None = Field(default=None, min_length=1)
+    """Fixed scores to cut at, in place of percentiles."""
+    levels: list[str] | None = Field(default=None, min_length=1)
+    """For scores, the levels' names, lowest first: one more than the cuts. For categories, the values allowed."""
+
+    @property
+    def cuts(self) -> list[float]:
+        return self.percentiles or self.thresholds or []
+
+    @model_validator(mode="after")
+    def _check_cuts(self) -> Self:
+        if self.percentiles and self.thresholds:
+            raise ValueError("give percentiles or thresholds, and set the other to null.")
+        if any(low >= high for low, high in pairwise(self.thresholds or [])):
+            raise ValueError("the thresholds must rise, as in [2.5, 4].")
+        if any(low >= high for low, high in pairwise([0, *(self.percentiles or []), 100])):
+            raise ValueError("the percentiles must rise, and lie between 0 and 100, as in [33, 66].")
+        if self.percentiles and self.percentiles[-1] < 1 and len(self.percentiles) > 1:
+            raise ValueError("the percentiles count from 0 to 100: write [33, 66], not [0.33, 0.66].")
+        return self
 
     @model_validator(mode="after")
     def _check_levels(self) -> Self:
-        if any(low >= high for low, high in pairwise([0, *self.percentiles, 100])):
-            raise ValueError("the percentiles must rise, and lie between 0 and 100, as in [33, 66].")
-        if self.percentiles[-1] < 1 and len(self.percentiles) > 1:
-            raise ValueError("the percentiles count from 0 to 100: write [33, 66], not [0.33, 0.66].")
-        if not len(set(self.levels)) == len(self.levels) == len(self.percentiles) + 1:
-            raise ValueError(f"these percentiles need {len(self.percentiles) + 1} levels, each with its own name.")
+        levels = self.levels or []
+        if self.cuts and not len(set(levels)) == len(levels) == len(self.cuts) + 1:
+            raise ValueError(f"these cuts need {len(self.cuts) + 1} levels, each with its own name.")
+        if len(set(levels)) < len(levels):
+            raise ValueError("a level is listed twice. Remove one.")
         return self
 
 
@@ -59,7 +77,7 @@ class Prompt(Section):
     template: str
     """The text of an example. A placeholder is a condition or a column; loss falls on {text} and the end token."""
     conditions: dict[str, Condition] = Field(default_factory=dict)
-    """Placeholders that stand for the level of a score."""
+    """Placeholders that stand for the level of a score, or for a category."""
 
     @field_validator("template")
     @classmethod

@@ -1,11 +1,21 @@
 """Which tokenizer is imported or trained."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from lmkiln.recipe.model import Base
 from lmkiln.recipe.section import Section
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+# How special tokens are usually spelled.
+SPECIAL_SPELLING = r"<\|\w+\|>"
 
 
 class Tokenizer(Section):
@@ -25,6 +35,21 @@ class Tokenizer(Section):
     """Chooses that sample."""
     special_tokens: list[Annotated[str, Field(min_length=2)]] = Field(default_factory=list)
     """Tokens to add for the template's use."""
+    chat_template: str | None = None
+    """For chats: chatml, or a Jinja template. By default the tokenizer's own."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _is_a_template(cls, template: str | None) -> str | None:
+        if template not in (None, "chatml") and not ("{" in str(template) and "messages" in str(template)):
+            raise ValueError("Give chatml, or the text of a Jinja template that writes out `messages`.")
+        return template
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        """With those that the chat template spells."""
+        template = CHATML if self.chat_template == "chatml" else self.chat_template or ""
+        return list(dict.fromkeys([*self.special_tokens, *re.findall(SPECIAL_SPELLING, template)]))
 
     @model_validator(mode="after")
     def _is_imported_or_trained(self) -> Self:

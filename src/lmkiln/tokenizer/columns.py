@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 Rows = tuple[np.ndarray, np.ndarray]
+# Rows of ids, and for each id whether it is marked.
+Marked = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def string_buffers(texts: pa.Array) -> Rows:
@@ -20,6 +22,14 @@ def string_buffers(texts: pa.Array) -> Rows:
 
 def lengths_to_offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def second_pieces(pieces: pa.Array, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where every second piece of each row starts and stops, with all pieces end to end. Empty ones are left out."""
+    counts = np.asarray(pieces.value_lengths())
+    places = np.arange(len(sizes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    chosen, borders = (places % 2 == 1) & (sizes > 0), lengths_to_offsets(sizes)
+    return borders[:-1][chosen], borders[1:][chosen]
 
 
 def replace_rows(rows: Rows, indexes: np.ndarray, new: Rows) -> Rows:

@@ -11,7 +11,7 @@ from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Counts
 from lmkiln.tokenizer.hard_text import hard_texts, vocabulary_texts
 from lmkiln.tokenizer.importers.finding import import_repo
-from lmkiln.tokenizer.special_tokens import prepare_for_training
+from lmkiln.tokenizer.special_tokens import prepare_for_training, set_chat_template
 from lmkiln.tokenizer.verifying import verify
 
 
@@ -22,12 +22,14 @@ def convert(
     checks: Iterable[list[str]] = (),
     training_tokens: Sequence[str] | None = None,
     overwrite: bool = False,
+    chat_template: str | None = None,
 ) -> Counts:
     """With `training_tokens`, even none, the result has those special tokens and an end token."""
     name, imported = import_repo(repo, pattern)
     definition, notes = imported.definition, imported.notes
     if training_tokens is not None:
         notes = notes + prepare_for_training(definition, list(training_tokens))
+    set_chat_template(definition, chat_template)
     texts = hard_texts(definition)
     if imported.original.is_foreign:
         texts += vocabulary_texts(definition)

@@ -1,10 +1,9 @@
 """Turns text into the ids that a tokenizer.json gives it, with spelled special tokens as text."""
 
-import re
-import secrets
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +11,15 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from lmkiln.store.checksums import read_checksum
-from lmkiln.tokenizer.columns import Rows, replace_rows, string_buffers
+from lmkiln.tokenizer.columns import Marked, Rows, lengths_to_offsets, replace_rows, string_buffers
 from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE, Definition
 from lmkiln.tokenizer.fast_engine import FastEngine, is_supported
 from lmkiln.tokenizer.reference_engine import ReferenceEngine
+from lmkiln.tokenizer.spellings import Spellings
 from lmkiln.tokenizer.sweep import shared_sweep
+
+if TYPE_CHECKING:
+    from lmkiln.tokenizer.chat_template import ChatTemplate
 
 # A str is part of the template, and may spell special tokens. An array has a value for each row, which stays text.
 Parts = Sequence[str | pa.Array]
@@ -30,13 +33,7 @@ class Encoder:
         self.special_ids = definition.special_ids
         self.unknown_id = definition.unknown_id
         self.start_id = next(iter(definition.frame()[0]), None)
-        # Special tokens reach the engines under names that no document can know.
-        secret = secrets.token_hex(12)
-        self._stand_ins = {
-            token["content"]: token | {"content": f"~{secret}{token['id']}~"}
-            for token in definition.added_tokens
-            if token["special"]
-        }
+        self.spellings = Spellings(definition)
 
     @property
     def end_token(self) -> str:
@@ -46,6 +43,12 @@ class Encoder:
     def end_id(self) -> int:
         return self.special_ids[self.end_token]
 
+    @cached_property
+    def chat_template(self) -> "ChatTemplate":
+        from lmkiln.tokenizer.chat_template import ChatTemplate
+
+        return ChatTemplate(self._definition.config, self.spellings)
+
     def encode(self, texts: pa.Array) -> Rows:
         """The ids of all texts end to end, and the offsets between them. No start or end token is added."""
         ids, offsets = (self._fast or self._reference).encode(texts)
@@ -53,18 +56,17 @@ class Encoder:
             ids, offsets = replace_rows((ids, offsets), doubtful, self._reference.encode(texts.take(doubtful)))
         return ids.astype(self.dtype, copy=False), offsets
 
-    def encode_framed(
-        self, before: Parts, text: pa.Array, after: Parts = ()
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def encode_framed(self, before: Parts, text: pa.Array, after: Parts = ()) -> Marked:
         """Encode each row's parts as one string. The third array marks the tokens that hold a byte of `text`."""
         heads = self._join(before, len(text))
-        columns = self._join([heads, text, *after], len(text)), heads, text
-        ids, offsets, in_text = (self._fast or self._reference).encode_marking(*columns)
-        if len(doubtful := self._doubtful_rows(columns[0])):
-            new_ids, new_offsets, marks = self._reference.encode_marking(*(part.take(doubtful) for part in columns))
-            in_text, _ = replace_rows((in_text, offsets), doubtful, (marks, new_offsets))
-            ids, offsets = replace_rows((ids, offsets), doubtful, (new_ids, new_offsets))
-        return ids.astype(self.dtype, copy=False), offsets, in_text
+        return self._marked("encode_marking", self._join([heads, text, *after], len(text)), heads, text)
+
+    def encode_pieces(self, rows: Sequence[Sequence[str]]) -> Marked:
+        """Encode each row of a chat template's pieces as one string, marking the tokens of every second piece."""
+        spelled = [self.spellings.reveal(self.spellings.with_stand_ins(piece)) for row in rows for piece in row]
+        borders = lengths_to_offsets([len(row) for row in rows])
+        pieces = pa.LargeListArray.from_arrays(borders, pa.array(spelled, pa.large_string()))
+        return self._marked("encode_pieces", pc.binary_join(pieces, pa.scalar("", pa.large_string())), pieces)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self._decoder.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
@@ -78,16 +80,25 @@ class Encoder:
     @cached_property
     def _fast(self) -> FastEngine | None:
         if is_supported(self._definition) and shared_sweep().agrees_on_ascii:
-            return FastEngine(self._definition, list(self._stand_ins.values()))
+            return FastEngine(self._definition, list(self.spellings.stand_ins.values()))
         return None
 
     @cached_property
     def _reference(self) -> ReferenceEngine:
-        return ReferenceEngine(self._definition, list(self._stand_ins.values()))
+        return ReferenceEngine(self._definition, list(self.spellings.stand_ins.values()))
 
     @cached_property
     def _decoder(self) -> Tokenizer:
         return self._definition.build()
+
+    def _marked(self, method: str, rows: pa.Array, *parts: pa.Array) -> Marked:
+        ids, offsets, marks = getattr(self._fast or self._reference, method)(rows, *parts)
+        if len(doubtful := self._doubtful_rows(rows)):
+            again = (column.take(doubtful) for column in (rows, *parts))
+            new_ids, new_offsets, new_marks = getattr(self._reference, method)(*again)
+            marks, _ = replace_rows((marks, offsets), doubtful, (new_marks, new_offsets))
+            ids, offsets = replace_rows((ids, offsets), doubtful, (new_ids, new_offsets))
+        return ids.astype(self.dtype, copy=False), offsets, marks
 
     def _doubtful_rows(self, texts: pa.Array) -> np.ndarray:
         return shared_sweep().doubtful_rows(*string_buffers(texts)) if self._fast else np.empty(0, np.int64)
@@ -95,16 +106,11 @@ class Encoder:
     def _join(self, parts: Parts, count: int) -> pa.Array:
         kind = pa.large_string()
         columns = [
-            pa.scalar(self._with_stand_ins(part), kind) if isinstance(part, str) else part.cast(kind) for part in parts
+            pa.scalar(self.spellings.with_stand_ins(part), kind) if isinstance(part, str) else part.cast(kind)
+            for part in parts
         ]
         nothing = pa.scalar("", kind)
         return pc.binary_join_element_wise(pa.repeat(nothing, count), *columns, nothing)
-
-    def _with_stand_ins(self, template: str) -> str:
-        spelled = sorted((token for token in self._stand_ins if token in template), key=len, reverse=True)
-        if not spelled:
-            return template
-        return re.sub("|".join(map(re.escape, spelled)), lambda found: self._stand_ins[found[0]]["content"], template)
 
 
 def load_encoder(folder: Path) -> Encoder:

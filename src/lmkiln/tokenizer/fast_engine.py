@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.tokenizer.byte_level import BYTE_CHARACTERS
-from lmkiln.tokenizer.columns import Rows, lengths_to_offsets, string_buffers
+from lmkiln.tokenizer.columns import Marked, Rows, lengths_to_offsets, second_pieces, string_buffers
 from lmkiln.tokenizer.definition import Definition, Json
 
 UNSUPPORTED_OPTIONS = ("dropout", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
@@ -44,18 +44,20 @@ class FastEngine:
         encoded = self._tokenizer.encode_batch(ak.Array(strings)).layout
         return np.asarray(encoded.content.data), np.asarray(encoded.offsets.data)
 
-    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> tuple[np.ndarray, ...]:
+    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> Marked:
         """Each row begins with its head and its text. Also marks the tokens that hold any of the text."""
         ids, offsets = self.encode(rows)
         # The tokens' bytes, end to end, are the rows' bytes.
         borders = lengths_to_offsets(self._token_sizes[ids])
         starts = borders[offsets[:-1]] + np.diff(string_buffers(heads)[1])
         sizes = np.diff(string_buffers(texts)[1])
-        starts, stops = starts[sizes > 0], (starts + sizes)[sizes > 0]
-        steps = np.zeros(len(ids) + 1, np.int8)
-        steps[np.searchsorted(borders, starts, "right") - 1] += 1
-        steps[np.searchsorted(borders, stops)] -= 1
-        return ids, offsets, np.cumsum(steps[:-1], dtype=np.int8).view(bool)
+        return ids, offsets, _touching(borders, starts[sizes > 0], (starts + sizes)[sizes > 0])
+
+    def encode_pieces(self, rows: pa.Array, pieces: pa.Array) -> Marked:
+        """Each row is its pieces joined. Also marks the tokens that hold any of every second piece."""
+        ids, offsets = self.encode(rows)
+        spans = second_pieces(pieces, np.diff(string_buffers(pieces.flatten())[1]))
+        return ids, offsets, _touching(lengths_to_offsets(self._token_sizes[ids]), *spans)
 
     @cached_property
     def _token_sizes(self) -> np.ndarray:
@@ -63,6 +65,14 @@ class FastEngine:
         for ids in (self._definition.model_ids, {token["content"]: token["id"] for token in self._stand_ins}):
             sizes[list(ids.values())] = list(map(len, ids))
         return sizes
+
+
+def _touching(borders: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Which tokens hold a byte of a span. No token may lie in two."""
+    steps = np.zeros(len(borders), np.int8)
+    steps[np.searchsorted(borders, starts, "right") - 1] += 1
+    steps[np.searchsorted(borders, stops)] -= 1
+    return np.cumsum(steps[:-1], dtype=np.int8).view(bool)
 
 
 def _is_plain_special(token: Json) -> bool:

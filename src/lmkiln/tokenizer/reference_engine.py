@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmkiln.tokenizer.columns import Rows, lengths_to_offsets, string_buffers
+from lmkiln.tokenizer.columns import Marked, Rows, lengths_to_offsets, second_pieces, string_buffers
 from lmkiln.tokenizer.definition import Definition, Json
 from lmkiln.tokenizer.special_tokens import add_tokens
 
@@ -33,8 +33,25 @@ class ReferenceEngine:
             lengths += map(len, encodings)
         return np.concatenate(ids), lengths_to_offsets(lengths)
 
-    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> tuple[np.ndarray, ...]:
+    def encode_marking(self, rows: pa.Array, heads: pa.Array, texts: pa.Array) -> Marked:
         """Each row begins with its head and its text. Also marks the tokens that hold any of the text."""
+        ids, offsets, starts, stops = self._locate(rows)
+        first, size = (np.repeat(_characters(part), np.diff(offsets)) for part in (heads, texts))
+        return ids, offsets, np.maximum(starts, first) < np.minimum(stops, first + size)
+
+    def encode_pieces(self, rows: pa.Array, pieces: pa.Array) -> Marked:
+        """Each row is its pieces joined. Also marks the tokens that hold any of every second piece."""
+        ids, offsets, starts, stops = self._locate(rows)
+        passed = np.repeat(lengths_to_offsets(_characters(rows))[:-1], np.diff(offsets))
+        span_starts, span_stops = second_pieces(pieces, _characters(pieces.flatten()))
+        begun, ended = (
+            np.searchsorted(span_starts, passed + stops),
+            np.searchsorted(span_stops, passed + starts, "right"),
+        )
+        return ids, offsets, begun > ended
+
+    def _locate(self, rows: pa.Array) -> tuple[np.ndarray, ...]:
+        """Also the characters of its row at which each token starts and stops."""
         ids, spans = [np.empty(0, np.uint32)], [np.empty(0, np.int64)]
         lengths: list[int] = []
         for batch in _batches(rows):
@@ -44,9 +61,11 @@ class ReferenceEngine:
             spans.append(np.fromiter(chain.from_iterable(offsets), np.int64))
             lengths += map(len, encodings)
         starts, stops = np.concatenate(spans).reshape(-1, 2).T
-        first, size = (np.repeat(np.asarray(pc.utf8_length(part)), lengths) for part in (heads, texts))
-        in_text = np.maximum(starts, first) < np.minimum(stops, first + size)
-        return self._real_ids[np.concatenate(ids)], lengths_to_offsets(lengths), in_text
+        return self._real_ids[np.concatenate(ids)], lengths_to_offsets(lengths), starts, stops
+
+
+def _characters(texts: pa.Array) -> np.ndarray:
+    return np.asarray(pc.utf8_length(texts))
 
 
 def _batches(texts: pa.Array) -> Iterator[list[str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from lmkiln.errors import KilnError
+from lmkiln.recipe.tokenizer import CHATML
 from lmkiln.tokenizer.definition import Definition, Json
 
 END_TOKEN = "<|endoftext|>"
@@ -48,6 +49,14 @@ def prepare_for_training(definition: Definition, special_tokens: list[str]) -> l
         notes.append(f"The tokenizer names no end token, so {END_TOKEN} ends each document.")
     add_special_tokens(definition, [definition.config["eos_token"], *special_tokens])
     return notes
+
+
+def set_chat_template(definition: Definition, template: str | None) -> None:
+    if template == "chatml":
+        # Nothing is put before a rendered chat, so the template must write the start token that a model expects.
+        template = "{{ bos_token }}" * bool(definition.frame()[0]) + CHATML
+    if template:
+        definition.config["chat_template"] = template
 
 
 def set_frame(definition: Definition, before: list[int], after: list[int]) -> None:

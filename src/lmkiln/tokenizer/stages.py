@@ -21,15 +21,19 @@ SAMPLE_MB = {"bpe": 64, "unigram": 16, "whitespace": 64}
 HOLDOUT_SAMPLE_BYTES = 2 * 10**6
 
 
-def imported_tokenizer(repo: Repo, special_tokens: list[str], pattern: str | None = None) -> Artifact:
-    return _imported(with_companions(repo), special_tokens, pattern)
+def imported_tokenizer(
+    repo: Repo, special_tokens: list[str], pattern: str | None = None, chat_template: str | None = None
+) -> Artifact:
+    return _imported(with_companions(repo), special_tokens, pattern, chat_template)
 
 
 @stage("import-tokenizer", version=1)
-def _imported(repo: Repo, special_tokens: list[str], pattern: str | None, *, out: Path) -> Counts:
+def _imported(
+    repo: Repo, special_tokens: list[str], pattern: str | None, chat_template: str | None, *, out: Path
+) -> Counts:
     from lmkiln.tokenizer.converting import convert
 
-    return convert(repo, out, pattern, training_tokens=special_tokens)
+    return convert(repo, out, pattern, training_tokens=special_tokens, chat_template=chat_template)
 
 
 @stage("train-tokenizer", version=1)
@@ -37,12 +41,14 @@ def trained_tokenizer(documents: object, settings: Tokenizer, sampler: Unhashed[
     """`documents` is whatever decides the text that the sampler gives."""
     from lmkiln.tokenizer.encoder import load_encoder
     from lmkiln.tokenizer.measuring import measure_fit
+    from lmkiln.tokenizer.special_tokens import set_chat_template
     from lmkiln.tokenizer.training import between_spellings, train
 
-    kind = settings.kind or "bpe"
+    kind, specials = settings.kind or "bpe", settings.all_special_tokens
     sample = sampler.value("train", int((settings.sample_mb or SAMPLE_MB[kind]) * 10**6))
-    definition, notes = train(kind, sample, settings.vocab_size, settings.special_tokens)
+    definition, notes = train(kind, sample, settings.vocab_size, specials)
+    set_chat_template(definition, settings.chat_template)
     definition.write(out)
     holdout = sampler.value("holdout", HOLDOUT_SAMPLE_BYTES)
-    fit = measure_fit(load_encoder(out), (between_spellings(texts, settings.special_tokens) for texts in holdout))
+    fit = measure_fit(load_encoder(out), (between_spellings(texts, specials) for texts in holdout))
     return {"kind": kind, "vocab_size": definition.vocab_size, "holdout": asdict(fit), "notes": notes}

@@ -7,7 +7,9 @@ from itertools import chain, islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmkiln.corpus.readers.columns import SAMPLE_ROWS
+from lmkiln.corpus.messages import MESSAGES
+from lmkiln.corpus.readers.chats import HoldsLists
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.records import MOST_ROWS
 from lmkiln.corpus.readers.request import BrokenFile, Request
@@ -25,8 +27,10 @@ def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
         if not file.metadata.num_rows:
             request.report.passed_over("files without records", entry.name)
             return
-        names = _flat(file.schema_arrow.empty_table()).column_names
-        selection = Selection(entry, "Parquet", names, lambda: _sample(file.iter_batches(FIRST_ROWS)), request)
+        names, holds_lists = _columns(file.schema_arrow)
+        selection = Selection(
+            entry, "Parquet", names, lambda: _sample(file.iter_batches(FIRST_ROWS)), request, holds_lists
+        )
         groups = range(file.num_row_groups)[entry.span.start : entry.span.stop]
         first_row = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
         yield from _rows(entry, _parquet_batches(file, groups, selection.names), first_row, selection)
@@ -38,8 +42,8 @@ def read_arrow(entry: Entry, request: Request) -> Iterator[Rows]:
         if (first := next(batches, None)) is None:
             request.report.passed_over("files without records", entry.name)
             return
-        names = _flat(first.schema.empty_table()).column_names
-        selection = Selection(entry, "Arrow", names, lambda: _sample([first]), request)
+        names, holds_lists = _columns(first.schema)
+        selection = Selection(entry, "Arrow", names, lambda: _sample([first]), request, holds_lists)
         yield from _rows(entry, chain([first], batches), 0, selection)
 
 
@@ -83,6 +87,13 @@ def _rows(entry: Entry, batches: Iterable[pa.RecordBatch], row: int, selection: 
 
 def _rows_in_a_batch(row_bytes: float) -> int:
     return max(1, min(MOST_ROWS, int(BATCH_BYTES / (row_bytes + 1))))
+
+
+def _columns(schema: pa.Schema) -> tuple[list[str], HoldsLists]:
+    flat = _flat(schema.empty_table()).schema
+    lists = [field for field in flat if isinstance(field.type, pa.ListType | pa.LargeListType)]
+    chats = {each.name for each in lists if pa.types.is_struct(each.type.value_type) or plain(each.name) == MESSAGES}
+    return flat.names, chats.__contains__
 
 
 def _flat(table: pa.Table) -> pa.Table:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lmkiln.corpus.messages import MESSAGES
+from lmkiln.corpus.readers.chats import are_lists
 from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.records import MOST_ROWS, read_records
@@ -19,7 +21,7 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
     named = next((value for key, value in mapping.items() if plain(key) == wanted), None)
     lists = {key: value for key, value in mapping.items() if isinstance(value, list) and value}
     tables = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
-    if isinstance(named, str):
+    if isinstance(named, str) or _is_one_chat(tables, plain(request.reading.text or MESSAGES)):
         return read_records(entry, f"one {format} record", [mapping], request)
     if tables and not isinstance(named, list):
         key = _choose_table(entry, tables, wanted)
@@ -32,6 +34,10 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
     if all(isinstance(value, dict) for value in mapping.values()):
         return read_records(entry, f"{format} records by key", mapping.values(), request)
     return read_records(entry, f"one {format} record", [mapping], request)
+
+
+def _is_one_chat(tables: dict[str, list[Any]], wanted: str) -> bool:
+    return any(plain(key) == wanted and "role" in records[0] for key, records in tables.items())
 
 
 def _indexed_as_lists(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +63,7 @@ def _choose_table(entry: Entry, tables: dict[str, list[Any]], wanted: str) -> st
 
 def _read_columns(entry: Entry, layout: str, columns: dict[str, list[Any]], request: Request) -> Iterator[Rows]:
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    selection = Selection(entry, layout, list(columns), lambda: sample, request)
+    selection = Selection(entry, layout, list(columns), lambda: sample, request, lambda name: are_lists(sample[name]))
     count = len(columns[selection.text])
     for name in selection.names:
         if len(columns[name]) != count:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from lmkiln.corpus.readers.chats import are_lists
 from lmkiln.corpus.readers.columns import SAMPLE_ROWS
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.request import Fault, Request, excerpt
@@ -26,7 +27,14 @@ def as_record(value: Any, request: Request) -> Record | Fault:
 
 def select_in_records(entry: Entry, layout: str, sample: Sequence[Record], request: Request) -> Selection:
     names = list(dict.fromkeys(name for record in sample for name in _dotted_names(record)))
-    return Selection(entry, layout, names, lambda: _cells(sample, names), request)
+    return Selection(
+        entry,
+        layout,
+        names,
+        lambda: _cells(sample, names),
+        request,
+        lambda name: are_lists(_cells(sample, [name])[name]),
+    )
 
 
 def rows_of_records(selection: Selection, records: Sequence[Record], place: Place) -> Rows:
@@ -56,7 +64,7 @@ def _batches(numbered: Iterable[tuple[int, Record]], text: str) -> Iterator[list
     batch, size = [], 0
     for item in numbered:
         batch.append(item)
-        size += len(value) if isinstance(value := _lookup(item[1], text), str) else 0
+        size += len(str(_lookup(item[1], text)))
         if size >= BATCH_BYTES or len(batch) >= MOST_ROWS:
             yield batch
             batch, size = [], 0

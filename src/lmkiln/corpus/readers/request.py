@@ -17,6 +17,9 @@ class Fault:
     way_out: str = "Repair it"
 
 
+SURROGATES = Fault("records with invalid Unicode", "the text holds half of a surrogate pair, which is no character")
+
+
 class BrokenFile(Exception):
     """Nothing more can be read from this file."""
 

@@ -23,6 +23,8 @@ class Rows:
     columns: dict[str, pa.Array] = field(default_factory=dict)
     continued: bool = False
     continues: bool = False
+    chats: pa.Array | None = None
+    """If the rows are chats, their messages. The text is then what is said in them."""
 
 
 def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:
@@ -30,8 +32,11 @@ def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:
     held: list[Rows] = []
     size = 0
     for rows in filter(lambda rows: len(rows.text), batches):
+        if held and (rows.chats is None) != (held[0].chats is None):
+            yield _joined(held)
+            held, size = [], 0
         held.append(rows)
-        size += rows.text.get_total_buffer_size()
+        size += (rows.text if rows.chats is None else rows.chats).get_total_buffer_size()
         if size >= BATCH_BYTES // 2 or rows.continues:
             yield _joined(held)
             held, size = [], 0
@@ -51,4 +56,5 @@ def _joined(batches: list[Rows]) -> Rows:
 
     text = pa.concat_arrays([rows.text for rows in batches])
     columns = {name: pa.concat_arrays([rows.columns[name] for rows in batches]) for name in batches[0].columns}
-    return Rows(text, place, columns, batches[0].continued, batches[-1].continues)
+    chats = None if batches[0].chats is None else pa.concat_arrays([rows.chats for rows in batches])
+    return Rows(text, place, columns, batches[0].continued, batches[-1].continues, chats)

@@ -6,44 +6,62 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lmkiln.corpus.messages import dialogues
+from lmkiln.corpus.readers.chats import HoldsLists, find_chat_column, read_chats
 from lmkiln.corpus.readers.columns import Sample, find_column, find_text_column
 from lmkiln.corpus.readers.entries import Entry
-from lmkiln.corpus.readers.request import Fault, Request, excerpt, too_large
+from lmkiln.corpus.readers.request import SURROGATES, Fault, Request, excerpt, too_large
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Place, Rows
 from lmkiln.corpus.readers.scores import Number, ScoreColumn
 from lmkiln.corpus.readers.strings import is_valid
 from lmkiln.errors import KilnError
 
 NUMBER_TYPES = (Number, float, int)
-SURROGATES = Fault("records with invalid Unicode", "the text holds half of a surrogate pair, which is no character")
 
 
 class Selection:
     """The columns chosen in one file."""
 
-    def __init__(self, entry: Entry, layout: str, names: Sequence[str], sample: Sample, request: Request) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        layout: str,
+        names: Sequence[str],
+        sample: Sample,
+        request: Request,
+        holds_lists: HoldsLists = lambda name: False,
+    ) -> None:
         self.file, self.request = entry.name, request
-        self.text = find_text_column(names, sample, entry.name, request)
+        self.chats = find_chat_column(names, sample, holds_lists, request)
+        self.text = self.chats or find_text_column(names, sample, entry.name, request)
         way_out = "Correct the name in the recipe's prompt or holdout."
         self.others = {asked: find_column(asked, names, entry.name, way_out) for asked in request.columns}
+        if self.chats in self.others.values():
+            raise KilnError(f"{entry.name}: the column {self.chats} holds chats, not single values. {way_out}")
         self.names = list(dict.fromkeys([self.text, *self.others.values()]))
 
         self.scores = {asked: ScoreColumn(asked, request.reading.decimal) for asked in request.numeric}
         if not entry.span.start:
-            request.report.chose(f'{layout}, with the text in the column "{self.text}"', entry.name)
+            what = "chats" if self.chats else "the text"
+            request.report.chose(f'{layout}, with {what} in the column "{self.text}"', entry.name)
 
     def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
         """From Python values of any type."""
         faults: dict[int, Fault] = {}
         scores = {self.others[asked] for asked in self.scores} - {self.text}
-        arrays = {name: (_numbers if name in scores else _strings)(name, cells[name], faults) for name in self.names}
-        return self._rows(arrays, place, faults)
+        names = [name for name in self.names if name != self.chats]
+        arrays = {name: (_numbers if name in scores else _strings)(name, cells[name], faults) for name in names}
+        return self._rows(arrays, place, faults, read_chats(cells[self.chats], faults) if self.chats else None)
 
     def rows_of_arrays(self, cells: Mapping[str, pa.Array], place: Place) -> Rows:
-        return self._rows(cells, place, {})
+        faults: dict[int, Fault] = {}
+        chats = read_chats(cells[self.chats].to_pylist(), faults) if self.chats else None
+        return self._rows(cells, place, faults, chats)
 
-    def _rows(self, cells: Mapping[str, pa.Array], place: Place, faults: dict[int, Fault]) -> Rows:
-        text = self._as_strings(self.text, cells[self.text], place, faults)
+    def _rows(
+        self, cells: Mapping[str, pa.Array], place: Place, faults: dict[int, Fault], chats: pa.Array | None
+    ) -> Rows:
+        text = self._as_strings(self.text, cells[self.text] if chats is None else dialogues(chats), place, faults)
         columns = {}
         for asked, name in self.others.items():
             column = cells[name]
@@ -51,12 +69,13 @@ class Selection:
                 column = self._as_strings(name, column, place, faults)
             columns[asked] = self._as_scores(asked, column, place, faults) if asked in self.scores else column
         if not faults:
-            return Rows(text, place, columns)
+            return Rows(text, place, columns, chats=chats)
         for index in sorted(faults):
             self.request.broken(place(index), faults[index])
         kept = np.delete(np.arange(len(text)), list(faults))
         columns = {name: column.take(kept) for name, column in columns.items()}
-        return Rows(text.take(kept), lambda index: place(int(kept[index])), columns)
+        chats = None if chats is None else chats.take(kept)
+        return Rows(text.take(kept), lambda index: place(int(kept[index])), columns, chats=chats)
 
     def _as_scores(self, name: str, cells: pa.Array, place: Place, faults: dict[int, Fault]) -> pa.Array:
         values, unread = self.scores[name].read(cells, place)

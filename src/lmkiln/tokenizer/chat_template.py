@@ -1,0 +1,112 @@
+"""A tokenizer's chat template, and where the assistant's turns lie in what it writes.
+
+Each chat is rendered twice: as it is, and with a marker for each answer. What lies between the markers must stand in
+the real text too, letter for letter, and the rest is the assistant's. So a template needs no marks of its own, and may
+trim an answer or move the system message; one that does not add up is refused.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+
+from lmkiln.errors import KilnError
+from lmkiln.tokenizer.definition import Json
+from lmkiln.tokenizer.jinja_sandbox import compile_template
+from lmkiln.tokenizer.spellings import Spellings
+
+Message = dict[str, str]
+MARKER = f"answer{secrets.token_hex(12)}"
+QUESTION = {"role": "user", "content": "Hello"}
+WAY_OUT = "Set tokenizer.chat_template=chatml, or give that key a Jinja template of your own."
+
+
+class ChatTemplate:
+    """In all that it returns, the special tokens that messages spell are hidden: see `Spellings`."""
+
+    def __init__(self, config: Json, spellings: Spellings) -> None:
+        source = config.get("chat_template")
+        if isinstance(source, list):
+            source = {each["name"]: each["template"] for each in source}.get("default")
+        if not source:
+            raise KilnError(f"The data is chats, but the tokenizer has no chat template.\n{WAY_OUT}")
+        tokens = {role: token for role, token in config.items() if role.endswith("_token")}
+        try:
+            self._template = compile_template(source, tokens | {"tools": None, "documents": None})
+        except Exception as error:  # Deep nesting fails in Python's compiler, and not in Jinja's.
+            raise KilnError(f"The chat template is not valid Jinja: {error}\n{WAY_OUT}") from None
+        self._spellings = spellings
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The messages, and what asks for the next answer."""
+        return self._render(self._hidden(messages), add_generation_prompt=True)
+
+    def pieces(self, messages: Sequence[Message]) -> list[str]:
+        """The whole chat. Every second piece, from the second on, is an answer with its end token."""
+        hidden, lead_in, ending = self._hidden(messages), self._lead_in, self._ending
+        whole = self._render(hidden)
+        first, *gaps = self._around_answers(hidden)
+        pieces, rest = [first], 0
+        for gap in gaps:
+            pieces[-1] = pieces[-1].removesuffix(lead_in)
+            start = rest + len(pieces[-1])
+            rest = whole.find(ending, start) + len(ending)
+            pieces += [whole[start:rest], gap.removeprefix(ending)]
+            if not (gap.startswith(ending) and pieces[-2].endswith(ending)):
+                raise _inexact(f"it does not end each with {self.stop_token}", messages)
+        if "".join(pieces) != whole:
+            raise _inexact("what it writes around an answer depends on that answer", messages)
+        return pieces
+
+    @cached_property
+    def stop_token(self) -> str:
+        return self._ending.lstrip()
+
+    @cached_property
+    def _ending(self) -> str:
+        """What follows an answer, up to and with the special token that ends it."""
+        if found := re.match(rf"\s*?(?:{self._spellings.pattern.pattern})", self._around_one_answer[1]):
+            return found[0]
+        raise KilnError(
+            f"The chat template ends an answer with {self._around_one_answer[1][:40]!r}, and not with a special "
+            f"token, so a model could not learn to stop.\nIf that is one, add it to tokenizer.special_tokens. {WAY_OUT}"
+        )
+
+    @cached_property
+    def _lead_in(self) -> str:
+        """What the model must write itself between the generation prompt and an answer, such as a space."""
+        prompt, before = self.prompt([QUESTION]), self._around_one_answer[0]
+        if not before.startswith(prompt):
+            raise _inexact(f"it asks for one with {prompt[-40:]!r}, but begins one with {before[-40:]!r}")
+        return before.removeprefix(prompt)
+
+    @cached_property
+    def _around_one_answer(self) -> list[str]:
+        return self._around_answers([QUESTION, {"role": "assistant"}])
+
+    def _around_answers(self, messages: Sequence[Message]) -> list[str]:
+        marked = [each | {"content": MARKER} if each["role"] == "assistant" else each for each in messages]
+        gaps = self._render(marked).split(MARKER)
+        if len(gaps) - 1 != sum(each["role"] == "assistant" for each in messages):
+            raise _inexact("it leaves one out, repeats it or rewrites it")
+        return gaps
+
+    def _hidden(self, messages: Sequence[Message]) -> list[Message]:
+        return [each | {"content": self._spellings.hide(each["content"])} for each in messages]
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            chat = self._spellings.reveal(_describe(messages))
+            raise KilnError(f"The chat template refuses {chat}: {error}\nChange the chat. Or: {WAY_OUT}") from None
+
+
+def _inexact(cause: str, messages: Sequence[Message] = ()) -> KilnError:
+    where = f" in {_describe(messages)}" if messages else ""
+    return KilnError(f"With this chat template, the answers cannot be found exactly{where}: {cause}.\n{WAY_OUT}")
+
+
+def _describe(messages: Sequence[Message]) -> str:
+    question = next((each["content"] for each in messages if each["role"] == "user"), "")
+    return f"the chat that asks {question[:80]!r}"

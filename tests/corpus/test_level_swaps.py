@@ -1,0 +1,30 @@
+import numpy as np
+
+from lmkiln.corpus.level_swaps import level_swaps
+from lmkiln.corpus.tokens import open_tokens
+
+
+def test_each_level_takes_the_place_of_the_true_one(prepare, captions, conditioned):
+    rows = [row | {"kind": ["photo", "oil painting"][number % 2]} for number, row in enumerate(captions)]
+    second = {"prompt.template": "{kind}, {sim}: {text}", "prompt.conditions.kind": {"column": "kind"}}
+    prepared = prepare(rows, conditioned | second)
+    lowest = np.argsort(open_tokens(prepared.tokens, "holdout").hashes)[:7]
+    held_out, decode = prepared.examples("holdout"), prepared.encoder.decode
+    swaps = list(level_swaps(prepared.documents, prepared.tokenizer.path, prepared.framing, 7))
+    assert {swap.name: swap.levels for swap in swaps} == prepared.framing.levels
+    for swap in swaps:
+        for row, (index, true) in enumerate(zip(lowest, swap.true_levels, strict=True)):
+            own_ids, own_mask = map(np.array, held_out[index])
+            for level, examples in zip(swap.levels, swap.examples, strict=True):
+                ids, mask = examples[row]
+                assert decode(ids) == decode(own_ids).replace(swap.levels[true], level, 1)
+                assert ids[mask].tolist() == own_ids[own_mask].tolist()
+
+
+def test_a_category_that_training_never_saw_is_left_out(prepare):
+    rows = [{"text": "x", "kind": kind} for kind in "abc"]
+    prompt = {"template": "{kind}: {text}", "conditions": {"kind": {"column": "kind"}}}
+    prepared = prepare(rows[:2], {"prompt": prompt}, holdout=rows[1:])
+    [swap] = level_swaps(prepared.documents, prepared.tokenizer.path, prepared.framing, 10)
+    assert swap.true_levels.tolist() == [1]
+    assert list(map(len, swap.examples)) == [1, 1]
