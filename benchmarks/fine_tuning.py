@@ -19,8 +19,8 @@ from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Training
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.training.command import KEEP_FREED_MEMORY
 from lmkiln.training.hardware import Hardware
-from lmkiln.training.launcher import KEEP_FREED_MEMORY
 
 CONTEXT, RATE = 512, 1e-4
 HARDWARE = Hardware(choose_device())

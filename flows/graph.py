@@ -17,6 +17,7 @@ from lmkiln.tasks.train_tokenizer import train_tokenizer
 @dataclass(frozen=True)
 class Prepared:
     inputs: Inputs
+    documents: Artifact
     tokenizer: Artifact
     tokens: Artifact
     report: str
@@ -34,10 +35,10 @@ def prepare_tokens(spec: Recipe) -> Prepared:
     documents = preprocess(inputs, spec.data, spec.prompt)
     tokenizer = train_tokenizer(documents, inputs, spec.tokenizer, spec.prompt)
     tokens = tokenize(documents, tokenizer, spec.data, spec.prompt)
-    return Prepared(inputs, tokenizer, tokens, report_data(inputs, documents, tokenizer, tokens))
+    return Prepared(inputs, documents, tokenizer, tokens, report_data(inputs, documents, tokenizer, tokens))
 
 
 def train_model(spec: Recipe, data: Prepared) -> Trained:
     weights = train(data.tokens, data.tokenizer, data.inputs, spec, data.report)
-    evaluated = evaluate(weights, data.tokenizer, data.tokens, spec.sampling, spec.train.device)
+    evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec.sampling, spec.train.device)
     return Trained(weights, evaluated, register(evaluated, weights, data.tokens, spec.name))

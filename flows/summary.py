@@ -36,6 +36,7 @@ def summarize_model(trained: Trained) -> Summary:
         "promoted": registered.promoted,
         "metrics": {name: scores[name] for name in ("holdout_loss", "holdout_bits_per_byte")}
         | {name: speeds[name] for name in ("examples_per_second", "tokens_per_second", "train_seconds")},
+        "conditions": scores["conditions"],
         "plan": speeds["plan"],
         "samples": read_samples(trained.evaluated.evaluation),
     }

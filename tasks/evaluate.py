@@ -26,6 +26,8 @@ def _describe(result: Evaluated) -> str:
 
 
 @stage_task("evaluate", _describe)
-def evaluate(weights: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, device: str) -> Evaluated:
+def evaluate(
+    weights: Artifact, documents: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, device: str
+) -> Evaluated:
     model = exported_model(weights, tokenizer, tokens, sampling)
-    return Evaluated(model, evaluated(model, tokens, Unhashed(device)))
+    return Evaluated(model, evaluated(model, documents, tokens, Unhashed(device)))

@@ -13,8 +13,9 @@ from lmkiln.store.stage import is_looking_only
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
+from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.launcher import Listener
-from lmkiln.training.stage import Surroundings, forget_checkpoints, trained_weights
+from lmkiln.training.stage import Surroundings, trained_weights
 
 log = logging.getLogger(__name__)
 
@@ -54,5 +55,5 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
                 weights = build(listen)
                 for event in weights.counts["history"] if weights.cached else []:
                     listen(event)
-    forget_checkpoints(weights)
+    forget_checkpoints(key)
     return weights

@@ -28,7 +28,7 @@ def generate_samples(
 ) -> list[dict[str, Any]]:
     repo = resolve_repo(_location(model))
     folder, tokenizer, draw = fetch_model(repo), _tokenizer_folder(repo), random.Random(seed)
-    framing, chosen = load_framing(folder), changed_sampling(saved_sampling(folder), sampling)
+    framing, chosen = load_framing(tokenizer), changed_sampling(saved_sampling(folder), sampling)
     free = {name: levels for name, levels in framing.levels.items() if name not in conditions}
     asked = [
         (prompt, dict.fromkeys(framing.levels, "") | levels | dict(conditions))
@@ -56,7 +56,7 @@ def _free_levels(free: dict[str, list[str]], all_levels: bool, count: int, draw:
 def _tokenizer_folder(repo: Repo) -> Path:
     """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
     if "lmkiln.json" in repo.files:
-        return repo.fetch(["tokenizer.json", "tokenizer_config.json"])
+        return repo.fetch(["tokenizer.json", "tokenizer_config.json", "lmkiln.json"])
     return imported_tokenizer(repo, []).path
 
 

@@ -3,17 +3,20 @@
 import json
 import math
 import os
+import random
 import re
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+from itertools import product
 
 import pyarrow.csv
 import pytest
 import torch
 from mlflow import MlflowClient
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import lmkiln
@@ -215,3 +218,74 @@ def test_with_no_server_one_is_started_for_the_run_and_keeps_its_record(project)
     assert project.processes() == []
     with sqlite3.connect(project.folder / ".lmkiln/prefect/prefect.db") as database:
         assert database.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 4
+
+
+def test_the_evaluation_tells_a_condition_that_works_from_one_that_does_not(tmp_path):
+    table = synthetic_captions()
+    noise = random.Random(1)
+    pyarrow.csv.write_csv(
+        table.set_column(3, "aesthetics", [[noise.random() for _ in range(len(table))]]), tmp_path / "a.csv"
+    )
+    conditions = lmkiln.train("demo", {"name": "noisy", "data.source": tmp_path / "a.csv"})["conditions"]
+    assert {name: scores["works"] for name, scores in conditions.items()} == {"sim": True, "aes": False, "iqa": True}
+    assert conditions["iqa"]["other_levels_loss"] > conditions["iqa"]["true_level_loss"] + 0.1
+
+
+def test_generate_runs_a_file_of_prompts_over_every_combination_of_levels(first, tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("A sharp\r\n\r\nA {plain}\r\n".encode("utf-8-sig"))
+    options = ["--prompts", tmp_path / "prompts.txt", "--all-levels", "--condition", "aes=low", "--max-new-tokens", "2"]
+    done = subprocess.run(
+        [*LMKILN, "generate", first["model_dir"], *options, "--json"], capture_output=True, check=True
+    )
+    samples, levels = [*map(json.loads, done.stdout.splitlines())], ["low", "medium", "high"]
+    asked = [(sample["prompt"], *sample["conditions"].values()) for sample in samples]
+    assert asked == list(product(["A sharp", "A {plain}"], levels, ["low"], levels))
+    assert all(sample["text"].startswith(sample["prompt"]) and len(sample["text"].split()) <= 4 for sample in samples)
+
+
+def test_a_seed_repeats_the_samples_and_a_lone_one_can_be_watched_as_it_grows(first):
+    def draw(seed, **options):
+        return lmkiln.generate(first["model_dir"], seed=seed, temperature=1.5, **options)
+
+    assert draw(1, count=4) == draw(1, count=4) != draw(2, count=4)
+    seen = []
+    (sample,) = draw(3, watch=seen.append)
+    assert len(set(seen)) > 2
+    assert seen[-1] == sample["text"]
+    with pytest.raises(lmkiln.KilnError, match=r"top_p is 2"):
+        draw(1, top_p=2)
+
+
+def test_chats_train_a_model_that_answers_and_stops_under_plain_transformers(tmp_path):
+    animals = {"dog": "woof", "cat": "meow", "cow": "moo"}
+    turns = (
+        {"system": "Say the sound.", "user": f"{n} {name}", "assistant": sound}
+        for n in range(200)
+        for name, sound in animals.items()
+    )
+    rows = ({"messages": [{"role": role, "content": text} for role, text in turn.items()]} for turn in turns)
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    small = {"tokenizer.chat_template": "chatml", "model.depth": 2, "train.steps": 60, "train.batch_size": 16}
+    result = lmkiln.train([], {"name": "chat", "data.source": tmp_path / "chats.jsonl", **small})
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(result["model_dir"]),
+        AutoTokenizer.from_pretrained(result["model_dir"]),
+    )
+    chat = [{"role": "system", "content": "Say the sound."}, {"role": "user", "content": "7 cow"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert (
+        tokenizer.decode(model.generate(**prompt, do_sample=False)[0, prompt["input_ids"].shape[1] :])
+        == "moo<|im_end|>"
+    )
+    assert lmkiln.generate("chat@champion", "7 cat", temperature=0)[0]["text"] == "meow"
+
+
+def test_auto_tokenizer_gives_our_ids_for_a_model_type_that_has_a_tokenizer_class_of_its_own(recipe):
+    folder = lmkiln.train(
+        "demo", recipe | {"name": "other", "model.architecture": "qwen2", "tokenizer.kind": "unigram", "train.steps": 2}
+    )["model_dir"]
+    text = "A sharp photo of 1234 e\u0301"
+    assert (
+        AutoTokenizer.from_pretrained(folder).encode(text)
+        == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
+    )

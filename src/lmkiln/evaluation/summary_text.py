@@ -3,11 +3,11 @@
 import shlex
 from typing import Any
 
-from lmkiln.evaluation.stage import sample_line
+from lmkiln.evaluation.stage import condition_line, sample_line
 from lmkiln.printable import printable
 
 SAMPLES_SHOWN = 6
-SAMPLE_CHARACTERS = 200
+SAMPLE_CHARACTERS = 240
 
 
 def summary_text(summary: dict[str, Any]) -> str:
@@ -32,6 +32,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         "Samples:",
         *(f"  {printable(sample_line(samples[number])[:SAMPLE_CHARACTERS])}" for number in spread),
         f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
+        *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         f"Model:  {summary['model_dir']}",
         f"MLflow: {summary['mlflow_url']}",
         f"Try it: lmkiln generate {summary['name']}@{summary['model_version']} {shlex.join(conditions)}".rstrip(),

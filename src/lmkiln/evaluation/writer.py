@@ -34,7 +34,7 @@ class Writer:
     @classmethod
     def load(cls, folder: Path, device: str = "auto", tokenizer: Path | None = None) -> Self:
         model = load_model(folder).to(choose_device(device))
-        return cls(model, load_encoder(tokenizer or folder), load_framing(folder), saved_sampling(folder))
+        return cls(model, load_encoder(tokenizer or folder), load_framing(tokenizer or folder), saved_sampling(folder))
 
     def write(self, asked: Sequence[Request], seed: int = 0, watch: Callable[[str], None] | None = None) -> list[str]:
         """A text for each request. `watch` is shown a lone one as it grows."""
@@ -42,6 +42,8 @@ class Writer:
 
         def text_of(number: int, ids: list[int]) -> str:
             start, written = asked[number][0], self._text_after(prompts[number], ids)
+            if self.framing.is_chat:
+                return written
             # The space after the template's last word came with the text's first token.
             return start + written if start or not self.framing.template else written.removeprefix(" ")
 
@@ -50,11 +52,14 @@ class Writer:
 
     def showcase(self, holdout: Tokens) -> list[dict[str, Any]]:
         """Samples for every level of every condition, or else from held-out prompts."""
-        if self.framing.columns:
+        if self.framing.columns or self.framing.is_chat:
             limit = context_limit(self.model.config) or float("inf")
             prompts = [ids for ids in held_out_prompts(holdout, SAMPLES_WITHOUT_CONDITIONS) if len(ids) <= limit]
             written = zip(prompts, self._continue(prompts, seed=0), strict=True)
-            return [{"conditions": {}, "text": self.encoder.decode(prompt + ids)} for prompt, ids in written]
+            return [
+                {"conditions": {}, "after": self.encoder.decode(prompt), "text": self._text_after(prompt, ids)}
+                for prompt, ids in written
+            ]
         repeats = SAMPLES_PER_COMBINATION if self.framing.levels else SAMPLES_WITHOUT_CONDITIONS
         asked = [("", values) for values in level_combinations(self.framing.levels) for _ in range(repeats)]
         return [
@@ -63,7 +68,9 @@ class Writer:
 
     def _continue(self, prompts: list[list[int]], seed: int, watch: Watcher | None = None) -> list[list[int]]:
         limit = context_limit(self.model.config)
-        return continue_prompts(self.model, prompts, self.sampling, self.encoder.end_id, limit, seed, watch)
+        return continue_prompts(
+            self.model, prompts, self.sampling, self.framing.stop_id(self.encoder), limit, seed, watch
+        )
 
     def _text_after(self, prompt: list[int], ids: list[int]) -> str:
         # Decoded alone, the new ids could lose the space that they begin with.

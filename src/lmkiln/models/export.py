@@ -15,6 +15,8 @@ from lmkiln.store.stage import stage
 def exported_model(
     weights: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, *, out: Path
 ) -> Counts:
+    from lmkiln.models.tokenizer_class import pin_tokenizer_class
+
     end_id = tokens.counts["end_id"]
     special_ids = {"bos_token_id": tokens.counts["opening_id"], "eos_token_id": end_id}
     for part in (weights, tokenizer):
@@ -22,6 +24,7 @@ def exported_model(
     shutil.copyfile(tokens.path / "lmkiln.json", out / "lmkiln.json")
     _write_json(out / "config.json", json.loads((out / "config.json").read_bytes()) | special_ids)
     _write_json(out / "generation_config.json", generation_options(sampling, end_id) | special_ids)
+    pin_tokenizer_class(out, weights.counts["plan"]["architecture"])
     return {"context_length": weights.counts["plan"]["context_length"]}
 
 

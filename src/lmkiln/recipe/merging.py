@@ -1,5 +1,6 @@
 """How one layer of settings is laid over the earlier ones."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 Settings = dict[str, Any]
@@ -9,6 +10,7 @@ ALTERNATIVES = {
     "train": [{"epochs"}, {"steps"}, {"minutes"}],
     "model": [{"pretrained", "revision", "lora"}, {"depth", "architecture", "config"}],
     "tokenizer": [{"source", "revision", "pattern"}, {"vocab_size", "sample_mb"}],
+    "prompt.conditions.*": [{"percentiles"}, {"thresholds"}],
     "data": [{"document"}, {"separator"}],
 }
 # Keys that describe the old value of another key, and go when that changes.
@@ -41,7 +43,7 @@ def merge(earlier: Settings, later: Settings, section: str = "") -> Settings:
 
 def _outdated_keys(earlier: Settings, later: Settings, section: str) -> set[str]:
     given = {key for key, value in later.items() if value is not None}
-    groups = ALTERNATIVES.get(section, [])
+    groups = next((groups for pattern, groups in ALTERNATIVES.items() if fnmatchcase(section, pattern)), [])
     rivals = [other for group in groups if group & given for other in groups if other is not group]
     dependents = [
         keys for key, keys in DEPENDENTS.get(section, {}).items() if key in later and later[key] != earlier.get(key)

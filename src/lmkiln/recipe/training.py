@@ -55,6 +55,12 @@ class Execution(Section):
     """auto takes CUDA, else MPS, else the CPU."""
     processes: PositiveInt | Literal["auto"] = "auto"
     """Ranks on this host. auto is one for each GPU."""
+    hosts: PositiveInt = 1
+    """Machines that train together. Each runs the same recipe, with its own host_index."""
+    host_index: NonNegativeInt = 0
+    """Which of them this is, counted from 0."""
+    first_host: str | None = Field(default=None, pattern=r"^[\w.-]+:\d{1,5}$")
+    """Where they meet: the ADDRESS:PORT at which the others reach host 0."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """With several ranks: ddp copies the model to each, fsdp splits it among them."""
     micro_batch_tokens: PositiveInt | None = None
@@ -72,4 +78,12 @@ class Training(Learning, Execution):
     def _has_one_horizon(self) -> Self:
         if sum(value is not None for value in (self.epochs, self.steps, self.minutes)) > 1:
             raise ValueError("Give only one of epochs, steps and minutes.")
+        return self
+
+    @model_validator(mode="after")
+    def _hosts_can_meet(self) -> Self:
+        if self.hosts > 1 and not self.first_host:
+            raise ValueError("Several hosts need a place to meet. Set first_host to the ADDRESS:PORT of host 0.")
+        if self.host_index >= self.hosts:
+            raise ValueError(f"host_index counts from 0, so it must be under {self.hosts}, the number of hosts.")
         return self

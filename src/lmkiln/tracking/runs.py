@@ -61,6 +61,11 @@ def log_parameters(client: MlflowClient, run_id: str, values: dict[str, Any]) ->
         client.log_batch(run_id, params=new[start : start + PARAMETERS_PER_REQUEST])
 
 
+def safe_key(name: str) -> str:
+    """MLflow takes few characters in the name of a parameter or metric."""
+    return re.sub(r"[^\w.\- ]", "_", name)[:250]
+
+
 def _describe(client: MlflowClient, run: Run, description: RunDescription) -> None:
     run_id = run.info.run_id
     log_parameters(client, run_id, description.parameters)
@@ -94,6 +99,6 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield from _flatten(value, f"{prefix}{name}.")
         elif value is not None:
             yield (
-                re.sub(r"[^\w.\- ]", "_", f"{prefix}{name}")[:250],
+                safe_key(f"{prefix}{name}"),
                 value if isinstance(value, str) else json.dumps(value),
             )

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from lmkiln.errors import KilnError
-from lmkiln.store.artifact import Counts
+from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.folder import open_store
 from lmkiln.training.events import Event
 from lmkiln.training.kept import checkpoint_key, checkpoint_keys, prune_checkpoints
@@ -54,10 +54,8 @@ def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights) -> None
 
 @torch.no_grad()
 def resume(trainer: Trainer) -> tuple[Standing, Weights]:
-    """Load the newest checkpoint that is whole. Without one, the run stands at its start."""
-    store = open_store()
-    whole_ones = filter(None, (store.find("checkpoint", key) for key in reversed(checkpoint_keys(trainer.job.key))))
-    if not (checkpoint := next(whole_ones, None)):
+    """Without a checkpoint, the run stands at its start."""
+    if not (checkpoint := _newest_checkpoint(trainer)):
         return Standing(), {}
     if checkpoint.counts["format"] > CHECKPOINT_FORMAT:
         raise KilnError(f"{checkpoint.path} was written by a newer lmkiln. Upgrade to resume from it.")
@@ -68,6 +66,15 @@ def resume(trainer: Trainer) -> tuple[Standing, Weights]:
     return standing, copy_weights(trainer) if standing.best_step == standing.step else load_file(
         checkpoint.path / "best.safetensors"
     )
+
+
+def _newest_checkpoint(trainer: Trainer) -> Artifact | None:
+    """The newest that is whole on every host."""
+    for key in reversed(trainer.ranks.from_first(checkpoint_keys(trainer.job.key))):
+        found = open_store().find("checkpoint", key)
+        if all(trainer.ranks.from_each(found is not None)):
+            return found
+    return None
 
 
 def _trained(trainer: Trainer) -> Weights:
@@ -83,6 +90,6 @@ def _live_state(trainer: Trainer) -> Weights:
 
 
 def _gather(trainer: Trainer, tensors: Weights, copy: bool) -> Weights:
-    """Every rank takes part, and the first keeps the result."""
+    """Every rank takes part, and the leading ones keep the result."""
     gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
     return {name: tensor.to("cpu", copy=copy).contiguous() for name, tensor in gathered if trainer.ranks.leads}

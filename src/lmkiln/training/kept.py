@@ -19,3 +19,8 @@ def prune_checkpoints(training_key: str, keep: int) -> None:
     for folder in (store.root / "checkpoint").glob(f"{training_key}-*"):
         if folder.name not in kept:
             store.remove("checkpoint", folder.name)
+
+
+def forget_checkpoints(training_key: str) -> None:
+    prune_checkpoints(training_key, keep=0)
+    open_store().remove("job", training_key)

@@ -1,27 +1,21 @@
 """Runs a job in a child process, and again with smaller passes when memory runs out. It never imports torch."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from lmkiln.errors import KilnError
-from lmkiln.lifeline import owned_environment
-from lmkiln.recipe.training import Execution
 from lmkiln.store.artifact import Counts
+from lmkiln.training.command import training_command
 from lmkiln.training.events import Event
 from lmkiln.training.job import Job
 
 Listener = Callable[[Event], None]
 SECONDS_TO_SAVE = 25
 SMALLEST_PASS = 64
-# glibc hands large blocks back at once, and each step would then fault all its tensors in again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**26)}
 
 
 def launch(job: Job, listen: Listener) -> Counts:
@@ -50,8 +44,7 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
         tempfile.TemporaryFile("w+", errors="replace") as log,
     ):
         print(job.model_dump_json(), file=job_file, flush=True)
-        command, settings = _command(_process_count(job.execution))
-        environment = KEEP_FREED_MEMORY | owned_environment(**settings)
+        command, environment = training_command(job.execution)
         with subprocess.Popen(
             [*command, job_file.name], stdout=subprocess.PIPE, stderr=log, env=environment, text=True
         ) as child:
@@ -84,33 +77,6 @@ def _stop(child: subprocess.Popen[str]) -> None:
         child.communicate(timeout=SECONDS_TO_SAVE)
     finally:
         child.kill()
-
-
-def _command(processes: int) -> tuple[list[str], dict[str, str]]:
-    # -P keeps the working folder's own modules from standing in for ours.
-    if processes == 1:
-        return [sys.executable, "-P", "-m", "lmkiln.training"], {}
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // processes))
-    loopback = os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    return [*torchrun, "-m", "lmkiln.training"], {
-        "OMP_NUM_THREADS": threads,
-        "GLOO_SOCKET_IFNAME": loopback,
-        "PYTHONSAFEPATH": "1",
-    }
-
-
-def _process_count(execution: Execution) -> int:
-    if execution.processes != "auto":
-        return execution.processes
-    if execution.device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):
-        return 1
-    if subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout.count("\n") < 2:
-        return 1
-    # Only torch knows which of them it may use.
-    asking = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return max(1, int(subprocess.run(asking, capture_output=True, check=True).stdout))
 
 
 def _kills_for_memory() -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import gather_object
 
 from lmkiln.models.kernels import layers
 from lmkiln.models.loss import SummedLoss
@@ -23,7 +23,8 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        return self.rank == 0
+        """Whether this rank reports and saves. One on each host does, since each has a store of its own."""
+        return self.accelerator.is_local_main_process
 
     def wrap(self, loss: SummedLoss, sharding: str) -> torch.nn.Module:
         if self.count == 1:
@@ -56,5 +57,11 @@ class Ranks:
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         return self.accelerator.reduce(values, "sum") if self.count > 1 else values
 
-    def from_leader(self, value: Any) -> Any:
-        return broadcast_object_list([value])[0]
+    def wait_for_all(self) -> None:
+        self.from_each(None)
+
+    def from_each(self, value: Any) -> list[Any]:
+        return gather_object([value])
+
+    def from_first(self, value: Any) -> Any:
+        return self.from_each(value)[0]

@@ -15,7 +15,7 @@ from lmkiln.training.trainer import Trainer
 
 # Scoring a token costs a third of training on one, so this share of the tokens takes some 3% of the time.
 SCORED_SHARE = 0.1
-FEWEST_BYTES = 4096
+FEWEST_BYTES = 8192
 SAMPLE_TOKENS = 32
 
 
@@ -54,6 +54,6 @@ class Review:
         sampling = trainer.job.sampling.model_copy(update={"max_new_tokens": SAMPLE_TOKENS})
         with trainer.ranks.gathered(trainer.loss), trainer.loss.plain_model() as model:
             drawn = continue_prompts(
-                model, self.prompts, sampling, self.encoder.end_id, trainer.plan.context_length, seed=0
+                model, self.prompts, sampling, trainer.data.tokens.end_id, trainer.plan.context_length, seed=0
             )
         return [self.encoder.decode(prompt + ids) for prompt, ids in zip(self.prompts, drawn, strict=True)]

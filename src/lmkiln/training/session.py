@@ -10,6 +10,7 @@ from lmkiln.store.folder import open_store
 from lmkiln.training.events import Events
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.job import Job, Plan
+from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.loop import Loop
 from lmkiln.training.pace import expectation
 from lmkiln.training.planning import make_plan, with_steps
@@ -24,7 +25,12 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
     if not (artifact := open_store().find(*job.tokens)):
         raise KilnError("The tokens have gone from the store, or are damaged. Run the same command again.")
     tokens, holdout = open_tokens(artifact, "train"), open_tokens(artifact, "holdout")
-    plan = _stored_plan(job) or _store_plan(job, _new_plan(job, tokens, ranks, events), ranks)
+    if len(set(ranks.from_each(job.key))) > 1:
+        raise KilnError("The hosts differ in their data or their recipe. Give all of them the same.")
+    plan = ranks.from_first(_stored_plan(job)) or ranks.from_first(_new_plan(job, tokens, ranks, events))
+    if ranks.leads:
+        _store_plan(job, plan)
+    ranks.wait_for_all()
     trainer = Trainer(job, plan, tokens, ranks)
     loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
     _announce(trainer, events, loop.standing.step)
@@ -58,16 +64,15 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
     return with_steps(plan, job, steps, events.note)
 
 
-def _store_plan(job: Job, plan: Plan, ranks: Ranks) -> Plan:
+def _store_plan(job: Job, plan: Plan) -> None:
     def write(out: Path) -> Counts:
         (out / "plan.json").write_text(plan.model_dump_json(indent=1))
         return {}
 
-    # Also keeps the plan from appearing before every rank has looked for it.
-    plan = ranks.from_leader(plan)
-    if ranks.leads:
+    if _stored_plan(job) != plan:
+        # Checkpoints that followed another plan would not continue this one.
+        forget_checkpoints(job.key)
         open_store().find_or_build("job", job.key, job.inputs, write)
-    return plan
 
 
 def _announce(trainer: Trainer, events: Events, step: int) -> None:

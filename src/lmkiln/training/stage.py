@@ -9,11 +9,9 @@ from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.training import Execution, Learning
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
 from lmkiln.training.job import Job
-from lmkiln.training.kept import prune_checkpoints
 from lmkiln.training.launcher import Listener, launch
 from lmkiln.training.watching import watching
 
@@ -59,9 +57,3 @@ def trained_weights(
     )
     with watching(around.listen) as listen:
         return launch(job, listen)
-
-
-def forget_checkpoints(weights: Artifact) -> None:
-    """Once the weights are stored, nothing will resume from them."""
-    prune_checkpoints(weights.key, keep=0)
-    open_store().remove("job", weights.key)

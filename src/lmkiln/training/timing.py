@@ -17,9 +17,9 @@ def steps_in(seconds: float, trainer: Trainer) -> int:
     timings = []
     for index in count(1):
         timings.append(_timed_step(trainer, index))
-        if trainer.ranks.from_leader(sum(timings) >= min(PROBE_SECONDS, seconds / 10)):
+        if trainer.ranks.from_first(sum(timings) >= min(PROBE_SECONDS, seconds / 10)):
             break
-    return trainer.ranks.from_leader(max(1, int(SHARE_IN_STEPS * seconds / statistics.median(timings))))
+    return trainer.ranks.from_first(max(1, int(SHARE_IN_STEPS * seconds / statistics.median(timings))))
 
 
 def _timed_step(trainer: Trainer, index: int) -> float:
