@@ -107,9 +107,9 @@ def test_a_repeated_deployment_run_is_cached_throughout(project, services):
 
 
 def test_markup_in_a_users_text_does_not_break_the_watching_terminal(project, services):
-    done = project.shell(
-        """prefect deployment run train-lm/demo --watch -p overrides='{"train.[/b]": 1}'""", check=False
-    )
+    (project.folder / "odd.yaml").write_text('{name: odd, data: {source: a.txt}, train: {"[/b]": 1}}')
+    done = project.shell("prefect deployment run train-lm/demo --watch -p recipe=odd.yaml", check=False)
+    assert "Finished in state Failed" in done.stdout
     assert "there is no key train.[/b]" in done.stdout
 
 

@@ -49,8 +49,6 @@ def _train(job: Job, events: Events, stop_asked: threading.Event) -> bool:
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         counts = run_job(job, ranks, events if ranks.leads else Events(None), stop_asked)
-        # No rank leaves while another is still saving.
-        ranks.wait_for_all()
         if ranks.leads:
             events.emit("done", counts=counts)
         return True

@@ -60,6 +60,11 @@ class Ranks:
     def wait_for_all(self) -> None:
         self.from_each(None)
 
+    def part(self) -> None:
+        if self.count > 1:
+            self.wait_for_all()
+            torch.distributed.destroy_process_group()
+
     def from_each(self, value: Any) -> list[Any]:
         return gather_object([value])
 

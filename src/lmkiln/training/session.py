@@ -35,6 +35,8 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
     loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
     _announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
+    # While they are together, transformers saves only on the first host.
+    ranks.part()
     if ranks.leads:
         save_model(trainer.model, best, job, plan, tokens)
     return {
