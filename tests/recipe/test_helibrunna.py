@@ -75,6 +75,8 @@ def test_later_files_go_over_earlier_ones_key_by_key(files):
     recipe = import_helibrunna(files(JOB, later)).recipe
     assert (recipe["train"]["lr"], recipe["train"]["weight_decay"]) == (0.5, 0.05)
     assert (recipe["model"]["depth"], recipe["model"]["config"]) == (3, {"hidden_size": 16})
+    untyped = {"model": {"mlstm_block": {"mlstm": {"num_heads": 2}}}}
+    assert import_helibrunna(files(JOB, untyped)).recipe["model"]["architecture"] == "xlstm"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,16 @@ from lmkiln.models.sizes import FEED_FORWARD_RATIO, SYNONYMS, Dimensions, suited
 DEFAULT_ARCHITECTURE = "qwen3"
 WIDTH_PER_LAYER = 64
 HEAD_SIZE = 128
+OTHER_HEAD_SIZES = {"mamba2": 32}
 SLSTM_ARCHITECTURE = "xlstm_slstm"
+ROBERTAS = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text", "xmod")
+WRONG_TOKENIZER = "would export a model that AutoTokenizer reads with Qwen's rules, whatever its own tokenizer says."
+# Architectures that a short trial would pass, or fail without saying why.
+UNSUITED = {
+    **dict.fromkeys(ROBERTAS, "counts its positions from a padding token, and lmkiln has none. Name bert instead."),
+    "qwen2": f"{WRONG_TOKENIZER} Name qwen3 instead, or fine-tune one with model.pretrained.",
+    "qwen3_5_moe_text": f"{WRONG_TOKENIZER} Name qwen3_next instead, or fine-tune one with model.pretrained.",
+}
 
 
 def width_at(depth: int) -> int:
@@ -37,7 +46,7 @@ def config_values(architecture: str, depth: int, context_length: int, given: dic
         return value
 
     width = chosen("hidden_size", width_at(depth))
-    heads = chosen("num_attention_heads", _heads_for(width))
+    heads = chosen("num_attention_heads", _heads_for(width, OTHER_HEAD_SIZES.get(architecture, HEAD_SIZE)))
     size = Dimensions(chosen("num_hidden_layers", depth), width, heads, context_length)
     return _in_own_words(kind, suited_sizes(architecture, _defaults(kind), size)) | _in_own_words(kind, given)
 
@@ -48,11 +57,8 @@ def config_class(architecture: str) -> type[PreTrainedConfig]:
     if architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = did_you_mean(architecture, [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, SLSTM_ARCHITECTURE])
         raise KilnError(f"model.architecture: transformers has no causal model {architecture}. {hint}")
-    if "roberta" in architecture or architecture in ("camembert", "data2vec-text", "xmod"):
-        raise KilnError(
-            f"model.architecture: {architecture} counts its positions from a padding token, and lmkiln has none. "
-            "Name bert, which has the same layers."
-        )
+    if architecture in UNSUITED:
+        raise KilnError(f"model.architecture: {architecture} {UNSUITED[architecture]}")
     kind = CONFIG_MAPPING[architecture]
     if parts := sorted(set(kind.sub_configs) - {"attn_config", "ffn_config"}):
         text_model = getattr(kind.sub_configs.get("text_config"), "model_type", None)
@@ -81,14 +87,15 @@ def _check_keys(architecture: str, kind: type[PreTrainedConfig], given: dict[str
     for name in given:
         if name == "vocab_size":
             raise KilnError("model.config: the tokenizer decides vocab_size. Set tokenizer.vocab_size instead.")
-        if not _in_own_words(kind, {name: None}):
+        # A model without heads lets their number pass, so that one recipe can be tried with any architecture.
+        if name != "num_attention_heads" and not _in_own_words(kind, {name: None}):
             hint = did_you_mean(name, sorted({*_defaults(kind), *kind.attribute_map}))
             raise KilnError(f"model.config: {architecture} has no key {name}. {hint}")
 
 
-def _heads_for(width: int) -> int:
-    """The most that divide the width and are of at least the usual size."""
-    return next(heads for heads in range(max(1, width // HEAD_SIZE), 0, -1) if width % heads == 0)
+def _heads_for(width: int, head_size: int) -> int:
+    """The most that divide the width and are of at least that size."""
+    return next(heads for heads in range(max(1, width // head_size), 0, -1) if width % heads == 0)
 
 
 def _in_own_words(kind: type[PreTrainedConfig], values: dict[str, Any]) -> dict[str, Any]:

@@ -90,8 +90,8 @@ def _attention_variants(size: Dimensions, defaults: Values) -> Values:
 
 
 def _mamba2(size: Dimensions) -> Values:
-    heads = {"num_attention_heads": 4 * size.heads, "head_dim": size.head_size // 2}
-    return heads | {"n_groups": 1, "state_size": 64, "chunk_size": CHUNK_TOKENS}
+    """Its heads share twice the width."""
+    return {"head_dim": 2 * size.head_size, "n_groups": 1, "state_size": 64, "chunk_size": CHUNK_TOKENS}
 
 
 def _xlstm(size: Dimensions) -> Values:
@@ -116,7 +116,7 @@ def _nemotron_h(size: Dimensions) -> Values:
     return mamba | {"layer_types": layers, "n_groups": 1, "chunk_size": CHUNK_TOKENS}
 
 
-HYBRIDS = ("bailing_hybrid", "granitemoehybrid", "kimi_linear", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
+HYBRIDS = ("bailing_hybrid", "granitemoehybrid", "kimi_linear", "qwen3_5_text", "qwen3_next")
 SPECIAL_SIZES: dict[str, Callable[[Dimensions], Values]] = {
     **dict.fromkeys(HYBRIDS, _hybrid),
     **dict.fromkeys(("lfm2", "lfm2_moe"), lambda size: _hybrid(size, recurrent="conv")),

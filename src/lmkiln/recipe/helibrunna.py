@@ -25,7 +25,7 @@ REASONS = {
     r"tokenizer\.pretrained_class": "a tokenizer's own files say what it is",
     r"model\.(\w+_token_id|vocab_size)": "the tokenizer decides it",
     r"model\.(tags|languages|base_model)|description": "a recipe has no text for a model card",
-    r"model\..*": "the recipe's architecture has no such setting",
+    r"model\..*": "no counterpart is known; model.config takes transformers' own keys",
     r".*": "a recipe has no such setting",
 }
 

@@ -22,8 +22,12 @@ class Keys:
         self.reasons: dict[str, str] = {}
         self._taken: set[str] = set()
         for path in paths:
-            for key, value in _leaves(_read(path)):
-                self.values[key], self.files[key] = value, path
+            given = dict(_leaves(_read(path)))
+            # An xLSTM's file names no type, and still replaces that of an earlier file.
+            if any(key.startswith("model.mlstm_block.") for key in given):
+                self.values.pop("model.type", None)
+            self.values |= given
+            self.files |= dict.fromkeys(given, path)
 
     def peek(self, key: str) -> Any:
         value = self.values.get(key)
