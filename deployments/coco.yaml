@@ -24,6 +24,6 @@ train:
   warmup: 100
   schedule: cosine
 sampling:
-  repetition_penalty: 1.2
+  # QCQC also sets repetition_penalty: 1.2. GPT-2's logits lie near -100, so that forbids a second "a" outright.
   no_repeat_ngram_size: 2
   max_new_tokens: 40

@@ -41,7 +41,8 @@ def reported(function: Callable[P, Any]) -> Callable[P, Any]:
 def _fit_for_watching(record: logging.LogRecord) -> bool:
     """For Prefect's own lines, which quote our errors. It stays on, since the last come after the flow has returned."""
     record.msg, record.args = escape(record.getMessage()), ()
-    return not (record.exc_info and isinstance(record.exc_info[1], KilnError))
+    # For a task that returned a failed state, it logs a traceback of no exception at all.
+    return not (record.exc_info and isinstance(record.exc_info[1], KilnError | None))
 
 
 class _LogSender(APILogHandler):

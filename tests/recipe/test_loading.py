@@ -36,7 +36,7 @@ def test_null_restores_the_default():
     spec = load_recipe(
         "coco", {"data.holdout.fraction": None, "prompt.conditions.aes.levels": ["a", "b", "c"], "sampling": None}
     )
-    assert (spec.data.holdout.fraction, spec.sampling.repetition_penalty) == (0.05, 1)
+    assert (spec.data.holdout.fraction, spec.sampling.no_repeat_ngram_size) == (0.05, 0)
 
 
 def test_one_alternative_clears_the_others_and_a_new_source_its_checksum():

@@ -160,7 +160,6 @@ def test_the_linear_scan_gives_the_values_and_gradients_of_mambas_own_recurrence
     [
         ("gemma3", {}, "such as gemma3_text"),
         ("roberta", {}, "Name bert"),
-        ("qwen2", {}, "AutoTokenizer"),
         ("bert", {"is_decoder": False}, "its tokens see later ones"),
         ("llama", {"num_attention_heads": 4, "num_key_value_heads": 3}, "Change them in model.config"),
         ("llama", {"hidden_size": "wide"}, "whole number"),

@@ -1,7 +1,6 @@
 """lmkiln inspect."""
 
 import logging
-import re
 from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
+from lmkiln.printable import printable
 
 if TYPE_CHECKING:
     from lmkiln.tokenizer.encoder import Encoder
@@ -53,7 +53,7 @@ def inspect(
 def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:
     if not encoder:
         yield typer.style(f"{number}. {view['split']}, {len(view['text']):,} characters", bold=True)
-        yield _printable(_shortened(view["text"]), kept="\n\t")
+        yield printable(_shortened(view["text"]), kept="\n\t")
         return
     mask = view["loss_mask"]
     yield typer.style(f"{number}. {view['split']}, {len(mask):,} tokens, {sum(mask):,} with loss", bold=True)
@@ -68,9 +68,4 @@ def _shortened(text: str) -> str:
 
 def _token_texts(ids: list[int], encoder: "Encoder") -> str:
     ends = [ids] if len(ids) <= SHOWN_TOKENS else [ids[: SHOWN_TOKENS // 2], ids[-SHOWN_TOKENS // 2 :]]
-    return " [...] ".join(_printable(TOKEN_BORDER.join(map(encoder.token_text, end))) for end in ends)
-
-
-def _printable(text: str, kept: str = "") -> str:
-    """A document's control characters are shown, and not obeyed by the terminal."""
-    return re.sub("[\x00-\x1f\x7f-\x9f]", lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
+    return " [...] ".join(printable(TOKEN_BORDER.join(map(encoder.token_text, end))) for end in ends)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import LogitsProcessorList, PreTrainedModel, RepetitionPenaltyLogitsProcessor
 from transformers.generation.streamers import BaseStreamer
 
 from lmkiln.errors import KilnError
@@ -31,10 +32,9 @@ def continue_prompts(
     with progress("Sampling", len(prompts), "samples") as work:
         for batch in _batches(prompts):
             ids = torch.tensor([prompts[number] for number in batch], device=model.device)
-            room = {"max_new_tokens": _room(ids.shape[1], sampling, context_length)}
-            config = GenerationConfig(**generation_options(sampling, end_id) | room)
+            options = _options(sampling, end_id, ids.shape[1], context_length)
             streamer = _Streamer(watch, ids.shape[1], end_id) if watch else None
-            rows = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config, streamer=streamer)
+            rows = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
             drawn |= zip(batch, rows[:, ids.shape[1] :].tolist(), strict=True)
             if not watch:
                 work.advance(len(batch))
@@ -48,6 +48,13 @@ def _batches(prompts: Sequence[list[int]]) -> Iterator[list[int]]:
         by_length.setdefault(len(prompt), []).append(number)
     for numbers in by_length.values():
         yield from (numbers[start : start + PROMPTS_PER_BATCH] for start in range(0, len(numbers), PROMPTS_PER_BATCH))
+
+
+def _options(sampling: Sampling, end_id: int, prompt_length: int, context_length: int | None) -> dict[str, Any]:
+    # transformers' own penalty counts the prompt, and would keep the template's words out of the text.
+    penalty = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty), prompt_ignore_length=prompt_length)
+    own = {"max_new_tokens": _room(prompt_length, sampling, context_length), "repetition_penalty": 1.0}
+    return generation_options(sampling, end_id) | own | {"logits_processor": LogitsProcessorList([penalty])}
 
 
 def _room(prompt_length: int, sampling: Sampling, context_length: int | None) -> int:

@@ -16,12 +16,9 @@ HEAD_SIZE = 128
 OTHER_HEAD_SIZES = {"mamba2": 32}
 SLSTM_ARCHITECTURE = "xlstm_slstm"
 ROBERTAS = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text", "xmod")
-WRONG_TOKENIZER = "would export a model that AutoTokenizer reads with Qwen's rules, whatever its own tokenizer says."
 # Architectures that a short trial would pass, or fail without saying why.
 UNSUITED = {
     **dict.fromkeys(ROBERTAS, "counts its positions from a padding token, and lmkiln has none. Name bert instead."),
-    "qwen2": f"{WRONG_TOKENIZER} Name qwen3 instead, or fine-tune one with model.pretrained.",
-    "qwen3_5_moe_text": f"{WRONG_TOKENIZER} Name qwen3_next instead, or fine-tune one with model.pretrained.",
 }
 
 

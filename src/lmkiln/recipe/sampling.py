@@ -13,7 +13,7 @@ class Sampling(Section):
     top_p: float = Field(0.9, gt=0, le=1)
     """Draw from the likeliest tokens that together have this probability."""
     repetition_penalty: PositiveFloat = 1.0
-    """Over 1, tokens that were already used are less likely."""
+    """Over 1, tokens that the sample has already used are less likely."""
     no_repeat_ngram_size: NonNegativeInt = 0
     """Never repeat a run of this many tokens; 0 allows any."""
     max_new_tokens: PositiveInt = 64

@@ -5,7 +5,9 @@ import time
 from lmkiln.progress import spoken_duration
 from lmkiln.training.events import Events
 
-SETTLED_AFTER_SECONDS = 2
+SETTLED_AFTER_SECONDS = 5
+# They allocate memory and compile.
+UNTIMED_PASSES = 3
 LONG_RUN_SECONDS = 3600
 WAYS_TO_SHORTEN = "To shorten it, set train.minutes=30, or fewer train.epochs or train.steps, or use a GPU."
 
@@ -14,14 +16,16 @@ class Pace:
     def __init__(self, events: Events, steps: int, seconds_before: float) -> None:
         self.events, self.steps = events, steps
         self.started = time.monotonic() - seconds_before
-        # The first pass allocates and compiles, so the clock for the estimate starts after it.
-        self.origin: tuple[float, float] | None = None
+        self.passes = 0
+        self.origin = (0.0, 0.0)
         self.last_told = 0.0
         self.has_announced = False
 
     def reached(self, step: float) -> None:
         now = time.monotonic()
-        self.origin = self.origin or (now, step)
+        self.passes += 1
+        if self.passes <= UNTIMED_PASSES:
+            self.origin = now, step
         elapsed, done = now - self.origin[0], step - self.origin[1]
         if not done or now < self.last_told + 0.5:
             return

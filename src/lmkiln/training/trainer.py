@@ -46,7 +46,9 @@ class Trainer:
         self.layout = self.loss.layout(tokens.prompted, pass_tokens)
         self.flops_per_token = flops_per_token(self.model, attended=self.data.longest)
         self.expected_seconds = self._expected_seconds()
-        self.compiled = should_compile(job, self.hardware, self.loss.fast, self.expected_seconds)
+        self.compiled = should_compile(
+            job, self.hardware, self.loss.fast and not tokens.prompted, self.expected_seconds
+        )
         self._speed_up()
         self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding)
         self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=bool(job.pretrained))

@@ -29,11 +29,12 @@ def micro_batch_tokens(job: Job, plan: Plan, model: PreTrainedModel, fast: bool,
     return max(1, tokens >> job.halvings)
 
 
-def should_compile(job: Job, hardware: Hardware, fast: bool, expected_seconds: float) -> bool:
+def should_compile(job: Job, hardware: Hardware, one_shape: bool, expected_seconds: float) -> bool:
+    """Unasked, only rows of one shape are compiled. A forest's size varies, and gains too little for that cost."""
     if job.execution.compile != "auto":
         return job.execution.compile
     kind = hardware.device.type
-    return fast and kind in COMPILE_FROM and expected_seconds >= COMPILE_FROM[kind] and _has_compiler(kind)
+    return one_shape and kind in COMPILE_FROM and expected_seconds >= COMPILE_FROM[kind] and _has_compiler(kind)
 
 
 def _has_compiler(kind: str) -> bool:
