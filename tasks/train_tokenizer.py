@@ -20,4 +20,6 @@ def train_tokenizer(documents: Artifact, inputs: Inputs, settings: Tokenizer, pr
             inputs.tokenizer, settings.all_special_tokens, settings.pattern, settings.chat_template
         )
     sampler = partial(sample_texts, documents, seed=settings.seed, prompt=prompt)
-    return trained_tokenizer({"text": documents, "prompt": prompt}, settings, Unhashed(sampler))
+    return trained_tokenizer(
+        {"text": documents, "prompt": prompt}, documents.counts["train_bytes"], settings, Unhashed(sampler)
+    )

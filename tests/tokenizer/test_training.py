@@ -1,6 +1,7 @@
 import hashlib
 import json
 import random
+from itertools import product
 
 import pyarrow as pa
 import pytest
@@ -112,3 +113,9 @@ def test_bpe_takes_an_even_share_of_much_text_without_spaces(monkeypatch):
     doubles = {letter * 2 for letter in "abcdefgh"}
     assert doubles & unspaced.ids.keys() == {"aa", "cc", "ee", "gg"}
     assert all(any(double in token for token in spaced.ids) for double in doubles)
+
+
+@pytest.mark.parametrize(("corpus_bytes", "size"), [(10**6, 1024), (45 * 10**6, 4096), (2 * 10**9, 32768)])
+def test_the_default_size_follows_the_corpus_and_not_the_sample(corpus_bytes, size):
+    words = ["".join(letters) for letters in product("abcdefghijklmnopqrstuvwxyz", repeat=4)][::9]
+    assert train("bpe", [pa.array([" ".join(words)])], None, [], corpus_bytes)[0].vocab_size == size

@@ -10,7 +10,7 @@ from lmkiln.batching.examples import Example, Examples
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.errors import KilnError
 
-SCORED_BYTES = 2**18
+SCORED_BYTES = 2**17
 
 
 @dataclass(frozen=True)

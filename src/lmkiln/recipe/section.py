@@ -1,6 +1,6 @@
 """What all parts of a recipe have in common."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
 from pydantic_core import PydanticCustomError
@@ -23,4 +23,4 @@ class Section(BaseModel):
 
     def part(self, kind: type[S]) -> S:
         """Only the settings of one base class, so that a stage is passed nothing that it should not depend on."""
-        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+        return cast(S, kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields}))

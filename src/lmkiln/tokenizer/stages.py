@@ -37,7 +37,9 @@ def _imported(
 
 
 @stage("train-tokenizer", version=1)
-def trained_tokenizer(documents: object, settings: Tokenizer, sampler: Unhashed[Sampler], *, out: Path) -> Counts:
+def trained_tokenizer(
+    documents: object, corpus_bytes: int, settings: Tokenizer, sampler: Unhashed[Sampler], *, out: Path
+) -> Counts:
     """`documents` is whatever decides the text that the sampler gives."""
     from lmkiln.tokenizer.encoder import load_encoder
     from lmkiln.tokenizer.measuring import measure_fit
@@ -46,7 +48,7 @@ def trained_tokenizer(documents: object, settings: Tokenizer, sampler: Unhashed[
 
     kind, specials = settings.kind or "bpe", settings.all_special_tokens
     sample = sampler.value("train", int((settings.sample_mb or SAMPLE_MB[kind]) * 10**6))
-    definition, notes = train(kind, sample, settings.vocab_size, specials)
+    definition, notes = train(kind, sample, settings.vocab_size, specials, corpus_bytes)
     set_chat_template(definition, settings.chat_template)
     definition.write(out)
     holdout = sampler.value("holdout", HOLDOUT_SAMPLE_BYTES)

@@ -20,7 +20,7 @@ TRAINERS = {"bpe": (train_bpe, 256), "unigram": (train_unigram, 258), "whitespac
 
 
 def train(
-    kind: str, sample: Iterable[pa.Array], vocab_size: int | None, special_tokens: list[str]
+    kind: str, sample: Iterable[pa.Array], vocab_size: int | None, special_tokens: list[str], corpus_bytes: int = 0
 ) -> tuple[Definition, list[str]]:
     """Also returns notes for the report. The special tokens take the last ids, and stay out of the model."""
     trainer, fewest = TRAINERS[kind]
@@ -33,7 +33,7 @@ def train(
     batches = [between_spellings(texts, specials) for texts in sample]
     if not (sample_bytes := sum(len(string_buffers(texts)[0]) for texts in batches)):
         raise KilnError("The sample has no text to train a tokenizer on. Raise tokenizer.sample_mb, or add data.")
-    size = vocab_size or _default_size(kind, sample_bytes)
+    size = vocab_size or _default_size(kind, max(sample_bytes, corpus_bytes))
     definition = trainer(batches, max(size - len(specials), fewest))
     definition.config["eos_token"] = END_TOKEN
     prepare_for_training(definition, special_tokens)
@@ -51,8 +51,8 @@ def between_spellings(texts: pa.Array, special_tokens: list[str]) -> pa.Array:
     return pc.split_pattern_regex(texts, "|".join(map(re.escape, spelled))).flatten() if spelled else texts
 
 
-def _default_size(kind: str, sample_bytes: int) -> int:
-    """Distinct words grow about as the root of the text: 4,096 tokens for 1 MB, and 32,768 from 64 MB on."""
+def _default_size(kind: str, corpus_bytes: int) -> int:
+    """A small corpus feeds only a small model, which a large vocabulary would turn into little but its head."""
     if kind == "whitespace":
         return 2**16
-    return 2 ** min(max(round(math.log2(4 * math.sqrt(sample_bytes))), 10), 15)
+    return 2 ** min(max(round(math.log2(0.6 * math.sqrt(corpus_bytes))), 10), 15)
