@@ -61,8 +61,8 @@ def log_parameters(client: MlflowClient, run_id: str, values: dict[str, Any]) ->
         client.log_batch(run_id, params=new[start : start + PARAMETERS_PER_REQUEST])
 
 
-def safe_key(name: str) -> str:
-    """MLflow takes few characters in the name of a parameter or metric."""
+def _safe_key(name: str) -> str:
+    """MLflow takes few characters in the name of a parameter."""
     return re.sub(r"[^\w.\- ]", "_", name)[:250]
 
 
@@ -99,6 +99,6 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield from _flatten(value, f"{prefix}{name}.")
         elif value is not None:
             yield (
-                safe_key(f"{prefix}{name}"),
+                _safe_key(f"{prefix}{name}"),
                 value if isinstance(value, str) else json.dumps(value),
             )
