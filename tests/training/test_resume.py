@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -112,3 +113,16 @@ def test_running_out_of_memory_halves_the_pass_and_goes_on(train_in_child, plain
     outcome = train_in_child(plain_text | wide | {"train.steps": 2}, listen=limit_memory)
     assert "Memory ran out. Going on with train.micro_batch_tokens=8192" in outcome.notes
     assert [step for step, _ in outcome.curve("loss")] == [1, 2]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_compiled_run_takes_the_same_steps_and_resumes_to_identical_weights(
+    train, train_in_child, make_job, plain_text
+):
+    job = make_job(plain_text | {"train.compile": True, "train.checkpoint_every": 5})
+    whole = train_in_child(job=job)
+    assert "Compiling" in whole.notes
+    assert whole.values("loss") == pytest.approx(train(plain_text).values("loss"), rel=1e-3)
+    resumed = train_in_child(job=job.model_copy(update={"out": job.out.with_name("resumed")}))
+    assert "checkpoint of step 5" in resumed.notes
+    assert_identical(resumed, whole)

@@ -34,7 +34,7 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
         **shape,
         batch_size=batch_size,
         optimizer=optimizer,
-        lr=learning.lr or _rate(job, optimizer, shape["depth"], batch_size * example_tokens),
+        lr=learning.lr or _rate(job, optimizer, shape["depth"], steps),
         weight_decay=0 if learning.weight_decay is None else learning.weight_decay,
         schedule=learning.schedule or ("cosine" if job.pretrained else "wind_down"),
         precision=hardware.best_precision if learning.precision == "auto" else learning.precision,
@@ -128,7 +128,10 @@ def _fine_tuning_rate(job: Job) -> float:
     return 4e-4 if job.shape.lora else min(1e-4, 0.08 / load_config(job.pretrained).hidden_size)
 
 
-def _rate(job: Job, optimizer: str, depth: int, step_tokens: float) -> float:
+def _rate(job: Job, optimizer: str, depth: int, steps: int) -> float:
     if job.pretrained:
         return _fine_tuning_rate(job) * (1 if optimizer == "adamw" else 10)
-    return 0.04 if optimizer == "muon" else 8e-3 / max(depth, 4)
+    if optimizer == "adamw":
+        return 8e-3 / max(depth, 4)
+    # Short runs do best at 0.04. Long ones get the 0.02 that is usual for Muon.
+    return round(0.04 * min(1, max(0.5, (250 / steps) ** 0.25)), 4)
