@@ -11,6 +11,9 @@ from accelerate.utils import gather_object
 from lmkiln.models.kernels import layers
 from lmkiln.models.loss import SummedLoss
 
+# Freeing a gloo group joins its threads while holding the GIL, which one of them may be waiting for.
+_never_freed: list[object] = []
+
 
 class Ranks:
     def __init__(self, device: torch.device) -> None:
@@ -63,6 +66,7 @@ class Ranks:
     def part(self) -> None:
         if self.count > 1:
             self.wait_for_all()
+            _never_freed.append(torch.distributed.group.WORLD)
             torch.distributed.destroy_process_group()
 
     def from_each(self, value: Any) -> list[Any]:
