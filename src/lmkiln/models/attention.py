@@ -1,11 +1,12 @@
 """Attention over a forest of shared prefixes, or over plain causal rows, as a transformers attention function."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel
 
 from lmkiln.batching.batch import Tree
@@ -15,6 +16,7 @@ OUR_ATTENTION = "lmkiln"
 UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
 # Beyond this, the scores would take more memory than the rest of the layer.
 MOST_KEYS_SPELLED_OUT = 1024
+NOT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(
@@ -72,13 +74,16 @@ def _dot_products(
 ) -> torch.Tensor:
     """Without `visible`, it is causal."""
     groups, length = query.shape[1] // key.shape[1], key.shape[2]
+    # Only the fused causal kernels on a GPU take shared keys as they are.
+    if groups > 1 and (visible is not None or not query.is_cuda):
+        key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
     if query.device.type != "cpu" or query.dtype != torch.bfloat16 or length > MOST_KEYS_SPELLED_OUT:
-        return F.scaled_dot_product_attention(
-            query, key, value, visible, dropout, is_causal=visible is None, scale=scale, enable_gqa=groups > 1
-        )
+        # cuDNN plans anew for each shape, which takes longer than a step, and every forest has its own.
+        with sdpa_kernel(NOT_CUDNN) if visible is not None and query.is_cuda else nullcontext():
+            return F.scaled_dot_product_attention(
+                query, key, value, visible, dropout, is_causal=visible is None, scale=scale, enable_gqa=groups > 1
+            )
     # torch's fused CPU kernel makes little use of bf16 units. Plain matrix products are over twice as fast.
-    if groups > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     if visible is None:
         visible = torch.ones(length, length, dtype=torch.bool).tril()
     hidden = torch.zeros_like(visible, dtype=query.dtype).masked_fill_(~visible, -torch.inf)

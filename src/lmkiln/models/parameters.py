@@ -34,11 +34,16 @@ def start_for_muon(model: PreTrainedModel) -> None:
     head.zero_()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Embedding):
-            module.weight.normal_(std=0.5)
+            _draw(module.weight, 0.5)
         elif isinstance(module, torch.nn.Linear | Conv1D) and name.endswith(WRITES_THE_STREAM):
             module.weight.zero_()
         elif isinstance(module, torch.nn.Linear) and (scale := READS_THE_STREAM.get(name.rpartition(".")[2])):
-            module.weight.normal_(std=scale * module.in_features**-0.5)
+            _draw(module.weight, scale * module.in_features**-0.5)
+
+
+def _draw(weight: torch.Tensor, deviation: float) -> None:
+    """On the CPU, so that a seed gives the same model on every device."""
+    weight.copy_(torch.empty(weight.shape).normal_(std=deviation))
 
 
 def flops_per_token(model: PreTrainedModel, attended: float) -> float:
