@@ -70,7 +70,7 @@ def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(train, make_job)
 
 def test_kill_9_at_random_moments_ends_with_identical_weights_and_no_orphan(train_in_child, make_job):
     # A checkpoint at every step, so that many kills fall into a save.
-    settings = {"train.steps": 150, "train.checkpoint_every": 1, "train.precision": "auto"}
+    settings = {"train.steps": 400, "train.checkpoint_every": 1, "train.precision": "auto"}
     job, draw = make_job(settings), random.Random(0)
     for victim in ("launcher", "trainer", "trainer"):
         command = [sys.executable, "-c", LAUNCH, job.model_dump_json()]
