@@ -3,15 +3,16 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-from lmkiln.corpus.framing import load_framing
+from lmkiln.corpus.framing import FRAMING_FILE, load_framing
+from lmkiln.evaluation.prompts import every_combination
 from lmkiln.models.export import saved_sampling
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.loading import changed_sampling
 from lmkiln.sources.repos import Repo, resolve_repo
+from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
 from lmkiln.tokenizer.encoder import load_encoder
 from lmkiln.tokenizer.stages import imported_tokenizer
 
@@ -49,14 +50,14 @@ def generate_samples(
 
 def _free_levels(free: dict[str, list[str]], all_levels: bool, count: int, draw: random.Random) -> list[dict[str, str]]:
     if all_levels:
-        return [dict(zip(free, levels, strict=True)) for levels in product(*free.values()) for _ in range(count)]
+        return [levels for levels in every_combination(free) for _ in range(count)]
     return [{name: draw.choice(levels) for name, levels in free.items()} for _ in range(count)]
 
 
 def _tokenizer_folder(repo: Repo) -> Path:
     """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
-    if "lmkiln.json" in repo.files:
-        return repo.fetch(["tokenizer.json", "tokenizer_config.json", "lmkiln.json"])
+    if FRAMING_FILE in repo.files:
+        return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, FRAMING_FILE])
     return imported_tokenizer(repo, []).path
 
 

@@ -9,6 +9,12 @@ import numpy as np
 Example = tuple[np.ndarray, np.ndarray]
 
 
+def cut_to_context(example: Example, context_length: int) -> Example:
+    """One that is cut loses its end token too, so the model is never taught to end there."""
+    ids, loss_mask = example
+    return ids[: context_length + 1], loss_mask[: context_length + 1]
+
+
 @dataclass(frozen=True)
 class Examples:
     """Each row's `inputs[t]` predicts `targets[t]`. -1 stands where there is no input, or nothing to learn."""

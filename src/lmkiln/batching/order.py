@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lmkiln.batching.examples import Example, Examples
+from lmkiln.batching.examples import Example, Examples, cut_to_context
 from lmkiln.corpus.tokens import Tokens
 
 
@@ -40,9 +40,7 @@ class TrainingSet:
         )
 
     def _example(self, number: int) -> Example:
-        # One that is cut loses its end token too, so the model is never taught to end there.
-        ids, loss_mask = self.tokens.example(number)
-        return ids[: self.context_length + 1], loss_mask[: self.context_length + 1]
+        return cut_to_context(self.tokens.example(number), self.context_length)
 
     def _row(self, number: int) -> Example:
         start = number * self.context_length

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.batching.examples import Example, Examples
+from lmkiln.batching.examples import Example, Examples, cut_to_context
 from lmkiln.corpus.level_swaps import LevelSwap
 
 # The rows are scored in groups, whose spread tells a gain from chance.
@@ -17,7 +17,7 @@ MOST_OTHER_LEVELS = 3
 
 def judge_condition(swap: LevelSwap, summed_loss: Callable[[Examples], float], context_length: int) -> dict[str, Any]:
     def loss_and_tokens(examples: list[Example]) -> tuple[float, int]:
-        cut = Examples.of([(ids[: context_length + 1], mask[: context_length + 1]) for ids, mask in examples])
+        cut = Examples.of([cut_to_context(example, context_length) for example in examples])
         return summed_loss(cut), max(cut.supervised, 1)
 
     count = len(swap.levels)
