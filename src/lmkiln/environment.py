@@ -2,6 +2,8 @@
 
 import os
 
+from lmkiln.env_file import load_env_file
+
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -14,9 +16,10 @@ NO_TELEMETRY = {
 # turns makes training many times slower.
 SHARING_CORES = {"GOMP_SPINCOUNT": "3000"}
 # Standard output is for results.
-QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
+QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 
 
 def configure_dependencies() -> None:
+    load_env_file()
     for name, value in (NO_TELEMETRY | SHARING_CORES | QUIET).items():
         os.environ.setdefault(name, value)

@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from lmkiln.redaction import redacted
+
 
 class KilnError(Exception):
     """Names the place, the cause and the way out. It is shown without a traceback, and never retried."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 def did_you_mean(wrong: str, choices: Iterable[str]) -> str:

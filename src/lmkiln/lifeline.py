@@ -3,18 +3,23 @@
 import os
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 
 OWNER = "LMKILN_OWNER_PID"
+# What training gets for a last checkpoint. Prefect kills a cancelled run after 30.
+SECONDS_TO_SAVE = 25
 
 
 def owned_environment(**settings: str) -> dict[str, str]:
     return os.environ | settings | {OWNER: str(os.getpid())}
 
 
-def exit_with_owner() -> None:
-    threading.Thread(target=_watch, args=(int(os.environ[OWNER]),), daemon=True).start()
+def exit_with_owner(pid: int | None = None) -> None:
+    """The owner is `pid`, or whoever made this process's environment. This process owns its own children in turn."""
+    threading.Thread(target=_watch, args=(pid or int(os.environ[OWNER]),), daemon=True).start()
+    os.environ[OWNER] = str(os.getpid())
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -24,10 +29,13 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _watch(pid: int) -> None:
-    try:
-        owner = psutil.Process(pid)
-        while is_alive(owner):
+def wait_for_end(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        while is_alive(process):
             time.sleep(0.25)
-    finally:
-        os._exit(1)
+
+
+def _watch(pid: int) -> None:
+    wait_for_end(pid)
+    os._exit(1)

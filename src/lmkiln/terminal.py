@@ -9,6 +9,7 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 
 from lmkiln.progress import Progress, showing_progress, throttled
+from lmkiln.redaction import redacting_logs
 
 
 class _Terminal(logging.Handler):
@@ -59,7 +60,7 @@ def showing_on_terminal() -> Iterator[None]:
     logger.addHandler(terminal)
     logger.propagate = False
     try:
-        with showing_progress(display):
+        with showing_progress(display), redacting_logs():
             yield
     finally:
         logger.removeHandler(terminal)

@@ -5,16 +5,17 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.errors import KilnError
+from lmkiln.lifeline import SECONDS_TO_SAVE
 from lmkiln.store.artifact import Counts
 from lmkiln.training.command import training_command
 from lmkiln.training.events import Event
 from lmkiln.training.job import Job
 
 Listener = Callable[[Event], None]
-SECONDS_TO_SAVE = 25
 SMALLEST_PASS = 64
 
 
@@ -31,6 +32,11 @@ def launch(job: Job, listen: Listener) -> Counts:
                 "Memory ran out, and smaller passes would not help. Try a smaller model or model.context_length, "
                 "train.activation_checkpointing=true, or train.sharding=fsdp on several GPUs."
             )
+        if job.execution.hosts > 1:
+            raise KilnError(
+                f"Memory ran out. Run the command again on every host with train.micro_batch_tokens={tokens // 2}, "
+                "and it resumes."
+            )
         listen({"kind": "note", "text": f"Memory ran out. Going on with train.micro_batch_tokens={tokens // 2}."})
         job = job.model_copy(update={"halvings": job.halvings + 1})
 
@@ -45,8 +51,14 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
     ):
         print(job.model_dump_json(), file=job_file, flush=True)
         command, environment = training_command(job.execution)
+        # In its own session, so that it is asked to stop only once: torchrun does not wait for its ranks a second time.
         with subprocess.Popen(
-            [*command, job_file.name], stdout=subprocess.PIPE, stderr=log, env=environment, text=True
+            [*command, job_file.name],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            text=True,
+            start_new_session=True,
         ) as child:
             try:
                 for event in (
@@ -66,6 +78,9 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
 def _explain_death(code: int, log: str, killed_for_memory: bool) -> dict[str, Event]:
     if killed_for_memory:
         return {"out_of_memory": {}}
+    # The other ranks then fail too, at length, and torchrun ends them with SIGTERM.
+    if rank := re.search(r"rank +: (\d+) .*\n +exitcode +: -9\b", log):
+        return {"error": {"text": f"Rank {rank[1]} of the training was killed. The same command resumes it."}}
     cause = f"was killed by signal {-code}" if code < 0 else f"failed with code {code}"
     tail = "\n".join(log.splitlines()[-60:])
     return {"error": {"text": f"The training process {cause}. The same command resumes it.\n{tail}".strip()}}
@@ -74,7 +89,8 @@ def _explain_death(code: int, log: str, killed_for_memory: bool) -> dict[str, Ev
 def _stop(child: subprocess.Popen[str]) -> None:
     child.terminate()
     try:
-        child.communicate(timeout=SECONDS_TO_SAVE)
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=SECONDS_TO_SAVE)
     finally:
         child.kill()
 

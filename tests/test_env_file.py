@@ -1,0 +1,59 @@
+import os
+from unittest.mock import patch
+
+import pytest
+
+from lmkiln import env_file
+from lmkiln.env_file import load_env_file, prefer_env_file, shell_environment
+from lmkiln.services.credentials import differing_credentials
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    (tmp_path / "prefect.yaml").touch()
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    monkeypatch.setattr(env_file, "_changes", {})
+    with patch.dict(os.environ, {"FROM_SHELL": "shell"}, clear=True):
+        yield tmp_path / ".env"
+
+
+def test_a_file_saved_on_windows_fills_in_what_the_shell_lacks(path):
+    path.write_bytes(b'\xef\xbb\xbfFIRST=a$b\r\nexport QUOTED="x y"\r\nEMPTY=\r\nFROM_SHELL=file\r\n')
+    load_env_file()
+    assert [os.environ.get(name) for name in ("FIRST", "QUOTED", "EMPTY", "FROM_SHELL")] == [
+        "a$b",
+        "x y",
+        None,
+        "shell",
+    ]
+    assert "FIRST" not in shell_environment()
+
+
+def test_a_later_run_follows_the_file_but_not_over_what_the_program_set(path):
+    path.write_text("ROTATED=old\nREMOVED=old\nOWN=old")
+    load_env_file()
+    os.environ["OWN"] = "mine"
+    path.write_text("ROTATED=new\nOWN=new")
+    load_env_file()
+    assert [os.environ.get(name) for name in ("ROTATED", "REMOVED", "OWN")] == ["new", None, "mine"]
+
+
+def test_a_worker_prefers_the_file_but_keeps_its_server(path):
+    path.write_text("PREFECT_API_KEY=first")
+    load_env_file()
+    path.write_text("FROM_SHELL=rotated\nPREFECT_API_KEY=second")
+    prefer_env_file()
+    assert (os.environ["FROM_SHELL"], os.environ["PREFECT_API_KEY"]) == ("rotated", "first")
+    path.unlink()
+    prefer_env_file()
+    assert os.environ["FROM_SHELL"] == "shell"
+
+
+def test_credentials_differ_only_where_a_run_would_see_other_values(path):
+    path.write_text("HF_TOKEN=rotated")
+    load_env_file()
+    assert differing_credentials({"HF_TOKEN": "old", "EDITOR": "vi"}) is None
+    assert "differ in AWS_PROFILE. Put the right values in .env" in differing_credentials({"AWS_PROFILE": "a"})
+    os.environ["HF_TOKEN"] = "exported"
+    assert "differ in HF_TOKEN. Its runs take them from .env" in differing_credentials({})
