@@ -1,27 +1,40 @@
 """What MLflow is told of a run before it trains, and the links between the two UIs."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.yaml_text import format_yaml
+from lmkiln.redaction import redacted_values
 from lmkiln.services.addresses import prefect_ui
 from lmkiln.sources.urls import without_secrets
 from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.download import Inputs
 
 if TYPE_CHECKING:
-    from lmkiln.tracking.runs import RunDescription
+    from lmkiln.tracking.runs import DataSet, RunDescription
+
+_more_tags: ContextVar[dict[str, str]] = ContextVar("more_tags")
+
+
+@contextmanager
+def tagging_runs(tags: dict[str, str]) -> Iterator[None]:
+    token = _more_tags.set(tags)
+    try:
+        yield
+    finally:
+        _more_tags.reset(token)
 
 
 def describe_run(
-    spec: Recipe, key: str, inputs: Inputs, tokenizer: Artifact, tokens: Artifact, data_report: str
+    spec: Recipe, inputs: Inputs, tokenizer: Artifact, tokens: Artifact, data_report: str
 ) -> "RunDescription":
-    from prefect.runtime import flow_run
-
-    from lmkiln.tracking.provenance import code_tags
+    from lmkiln.tracking.description import REPORT_FILE
     from lmkiln.tracking.runs import RunDescription
 
-    recipe = _without_secrets(spec.model_dump(mode="json", exclude_defaults=True))
+    recipe = redacted_values(spec.model_dump(mode="json", exclude_defaults=True))
     inputs_by_name = {
         "data": inputs.data,
         "holdout": inputs.holdout,
@@ -30,10 +43,23 @@ def describe_run(
         "tokens": tokens,
     }
     checksums = {f"checksum.{name}": found.checksum for name, found in inputs_by_name.items() if found}
+    counts = {name: tokens.counts[name] for name in ("documents", "train_tokens", "holdout_tokens")}
+    sizes = {f"data.{name}": f"{count:,}" for name, count in (counts | {"files": len(inputs.data.files)}).items()}
+    texts = {"recipe.yaml": format_yaml(recipe), REPORT_FILE: data_report}
+    return RunDescription(
+        recipe, checksums | sizes | origin_tags() | _more_tags.get({}), texts, _data_sets(spec, inputs)
+    )
+
+
+def origin_tags() -> dict[str, str]:
+    """The code and the Prefect run."""
+    from prefect.runtime import flow_run
+
+    from lmkiln.tracking.description import FLOW_RUN_TAG
+    from lmkiln.tracking.provenance import code_tags
+
     link = without_secrets(f"{prefect_ui()}/runs/flow-run/{flow_run.id}")
-    links = {"prefect.flow_run_url": link, "mlflow.note.content": f"Trained by [this Prefect run]({link})."}
-    texts = {"recipe.yaml": format_yaml(recipe), "data_report.md": data_report}
-    return RunDescription(spec.name, key, recipe, checksums | links | code_tags(), texts)
+    return code_tags() | {FLOW_RUN_TAG: link, "mlflow.source.name": f"{flow_run.flow_name}/{flow_run.name}"}
 
 
 def link_from_prefect(link: str) -> None:
@@ -42,9 +68,17 @@ def link_from_prefect(link: str) -> None:
     create_link_artifact(link, "This run in MLflow", key="mlflow-run", description="Curves, samples and the model")
 
 
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_secrets(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return without_secrets(value) if isinstance(value, str) else value
+def _data_sets(spec: Recipe, inputs: Inputs) -> "list[DataSet]":
+    from lmkiln.tracking.runs import DataSet
+
+    sides = [("training", spec.data.source, inputs.data), ("evaluation", spec.data.holdout.source, inputs.holdout)]
+    return [
+        DataSet(
+            context,
+            [without_secrets(place) for place in redacted_values([places] if isinstance(places, str) else places)],
+            source.checksum,
+            {"files": len(source.files), "bytes": source.size},
+        )
+        for context, places, source in sides
+        if source
+    ]

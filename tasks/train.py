@@ -11,6 +11,7 @@ from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import is_looking_only
 from lmkiln.tasks.download import Inputs
+from lmkiln.tasks.review import tracked, tracked_run
 from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.kept import forget_checkpoints
@@ -38,22 +39,38 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
     if is_looking_only():
         return build(print)
 
+    if not tracked.get(None):  # TRANSITION
+        with tracked_run():
+            return train.__wrapped__(tokens, tokenizer, inputs, spec, data_report)
+
+    from lmkiln.tracking.abandoned import close_abandoned_runs
+    from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
     from lmkiln.tracking.client import connection, run_link
     from lmkiln.tracking.curves import sending_curves
-    from lmkiln.tracking.runs import find_run, running
+    from lmkiln.tracking.results import log_start
+    from lmkiln.tracking.runs import find_run
+    from lmkiln.tracking.system import reading_the_machine
 
+    close_abandoned_runs()
+    current, claim = tracked.get(), Claim(spec.name, key)
     # A second, identical run waits here, so that it neither makes another MLflow run nor ends this one.
-    with open_store().lock("tracking", key), connection() as client:
-        run = find_run(client, spec.name, key)
-        if run and run.info.status == "FINISHED" and (weights := open_store().find("train", key)):
-            link_from_prefect(run_link(run))
-            return weights
-        with running(client, describe_run(spec, key, inputs, tokenizer, tokens, data_report)) as run:
-            link_from_prefect(run_link(run))
-            log.info("Curves: %s", run_link(run))
-            with sending_curves(client, run.info.run_id) as listen:
-                weights = build(listen)
-                for event in weights.counts["history"] if weights.cached else []:
-                    listen(event)
+    current.endings.enter_context(lock_of(claim.path))
+    with connection() as client:
+        current.run = run = find_run(client, spec.name, key)
+    if run and run.info.status == "FINISHED" and (weights := open_store().find("train", key)):
+        link_from_prefect(run_link(run))
+        return weights
+    current.endings.enter_context(ending_as_the_block_does(claim))
+    current.run = run = log_start(claim, describe_run(spec, inputs, tokenizer, tokens, data_report))
+    link_from_prefect(run_link(run))
+    log.info("Curves: %s", run_link(run))
+    with (
+        connection() as client,
+        sending_curves(client, run.info.run_id) as listen,
+        reading_the_machine(listen, run.info.start_time / 1000),
+    ):
+        weights = build(listen)
+        for event in weights.counts["history"] if weights.cached else []:
+            listen(event)
     forget_checkpoints(key)
     return weights

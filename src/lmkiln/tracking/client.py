@@ -11,9 +11,11 @@ from mlflow.exceptions import MlflowException
 from lmkiln.errors import KilnError
 from lmkiln.services.addresses import mlflow_ui
 from lmkiln.services.mlflow_server import external_tracking_uri, migration_lock, tracking_uri
-from lmkiln.sources.urls import without_secrets
+from lmkiln.sources.urls import root_cause, without_secrets
+from lmkiln.tracking.outages import WaitingNotice
 
 logging.getLogger("mlflow").setLevel(logging.ERROR)
+logging.getLogger("urllib3.connectionpool").addFilter(WaitingNotice())
 
 
 @contextmanager
@@ -24,7 +26,10 @@ def connection() -> Iterator[MlflowClient]:
             client = MlflowClient(uri, registry_uri=uri)
         yield client
     except MlflowException as error:
-        raise KilnError(without_secrets(f"MLflow at {uri} failed: {error.message[:500]}")) from error
+        raise KilnError(
+            f"MLflow at {without_secrets(uri)} failed: {root_cause(error)[:500]}.\n"
+            "Once it works, the same command goes on from here. MLFLOW_TRACKING_URI says which server is used."
+        ) from error
 
 
 def run_link(run: Run) -> str:

@@ -1,22 +1,60 @@
-"""A run's final scores and samples."""
+"""A run from its start to its verdict, as MLflow shows it. Each step can be repeated, and then costs nearly nothing."""
 
 import time
 
-from mlflow import MlflowClient
-from mlflow.entities import Metric
+from mlflow.entities import Metric, Run
+from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.evaluation.stage import SAMPLES_FILE, read_samples, sample_line
+from lmkiln.evaluation.stage import read_samples, sample_line
 from lmkiln.store.artifact import Artifact
+from lmkiln.tracking.claims import Claim
+from lmkiln.tracking.client import connection
+from lmkiln.tracking.description import PLOT_FILE, SCORE, write_description
+from lmkiln.tracking.loss_plot import loss_plot
+from lmkiln.tracking.notes import headline
+from lmkiln.tracking.registry import champion_of
+from lmkiln.tracking.runs import RunDescription, start_run
+
+EVALUATION_TAG = "lmkiln.evaluation"
+VERSION_TAG = "lmkiln.version"
 
 
-def log_results(client: MlflowClient, run_id: str, weights: Artifact, evaluation: Artifact) -> None:
-    known, now = client.get_run(run_id).data.metrics, int(time.time() * 1000)
-    values = {name: evaluation.counts[name] for name in ("holdout_loss", "holdout_bits_per_byte")}
+def log_start(claim: Claim, description: RunDescription) -> Run:
+    with connection() as client:
+        run = start_run(client, claim, description)
+        # A run that trains again, since its weights were pruned, is described again too.
+        outdated = {tag: "" for tag in (EVALUATION_TAG, VERSION_TAG) if tag in run.data.tags}
+        write_description(client, run, claim.name, headline("Training"), champion_of(client, claim.name), outdated)
+        return client.get_run(run.info.run_id)
+
+
+def log_evaluation(name: str, run: Run, weights: Artifact, evaluation: Artifact) -> None:
+    if run.data.tags.get(EVALUATION_TAG) == evaluation.key:
+        return
+    run_id, now = run.info.run_id, int(time.time() * 1000)
+    values = {score: evaluation.counts[score] for score in ("holdout_loss", SCORE)}
     values["train_seconds"] = weights.counts["train_seconds"]
-    step = weights.counts["best_step"]
-    client.log_batch(run_id, [Metric(name, value, now, step) for name, value in values.items() if name not in known])
-    client.log_text(run_id, "\n".join(map(sample_line, read_samples(evaluation))) + "\n", "samples.txt")
-    client.log_artifact(run_id, str(evaluation.path / SAMPLES_FILE))
-    # As metrics, their lone points would fill the page before the curves.
-    if conditions := evaluation.counts["conditions"]:
-        client.log_dict(run_id, conditions, "conditions.json")
+    new = {key: value for key, value in values.items() if run.data.metrics.get(key) != value}
+    with connection() as client:
+        client.log_batch(run_id, [Metric(key, value, now, weights.counts["best_step"]) for key, value in new.items()])
+        client.log_artifacts(run_id, str(evaluation.path))
+        client.log_text(run_id, "\n".join(map(sample_line, read_samples(evaluation))) + "\n", "samples.txt")
+        client.log_text(run_id, loss_plot(weights.counts["history"]), PLOT_FILE)
+        # As metrics, their lone points would fill the page before the curves.
+        if conditions := evaluation.counts["conditions"]:
+            client.log_dict(run_id, conditions, "conditions.json")
+        run, champion = client.get_run(run_id), champion_of(client, name)
+        done = {EVALUATION_TAG: evaluation.key} | ({VERSION_TAG: ""} if VERSION_TAG in run.data.tags else {})
+        write_description(client, run, name, headline("Evaluated", "It has not been to the gate."), champion, done)
+
+
+def log_verdict(version: ModelVersion, outcome: str, reason: str, champion: ModelVersion | None) -> None:
+    with connection() as client:
+        run, number = client.get_run(version.run_id), str(version.version)
+        if run.data.tags.get(VERSION_TAG) != number:
+            title, verdict = f"{version.name} v{number}", headline(outcome.title(), reason)
+            write_description(client, run, title, verdict, champion, {VERSION_TAG: number})
+
+
+def log_results(*_: object) -> None:  # TRANSITION
+    pass

@@ -3,29 +3,38 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Param, Run, RunTag
+from mlflow.utils.validation import MAX_DATASET_NAME_SIZE, MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from lmkiln.errors import KilnError
 from lmkiln.services.mlflow_server import artifact_root
+from lmkiln.store.checksums import value_checksum
 from lmkiln.store.folder import open_store
+from lmkiln.tracking.claims import Claim
+from lmkiln.tracking.notes import NOTE_TAG, headline, shortened, with_headline
 
 KEY_TAG = "lmkiln.training_key"
-MOST_PARAMETER_CHARACTERS = 6000
-PARAMETERS_PER_REQUEST = 100
+HOLDER_TAG = "lmkiln.holder"
+
+
+@dataclass(frozen=True)
+class DataSet:
+    context: str
+    places: list[str]
+    checksum: str
+    profile: dict[str, int]
 
 
 @dataclass(frozen=True)
 class RunDescription:
-    name: str
-    key: str
     parameters: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    data_sets: list[DataSet] = field(default_factory=list)
 
 
 def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
@@ -36,47 +45,84 @@ def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
     )
 
 
-@contextmanager
-def running(client: MlflowClient, description: RunDescription) -> Iterator[Run]:
-    """The run, new or resumed, whose state follows how the block ends."""
-    run = find_run(client, description.name, description.key) or _create_run(client, description)
-    run_id, status = run.info.run_id, "KILLED"
-    client.update_run(run_id, "RUNNING")
-    try:
-        _describe(client, run, description)
-        yield run
-        status = "FINISHED"
-    except Exception:
-        status = "FAILED"
-        raise
-    finally:
-        client.set_terminated(run_id, status)
+def start_run(client: MlflowClient, claim: Claim, description: RunDescription) -> Run:
+    """A new run, or the one that an earlier attempt left."""
+    tags = {KEY_TAG: claim.key, HOLDER_TAG: claim.holder}
+    if run := find_run(client, claim.name, claim.key):
+        set_tags(client, run.info.run_id, tags)
+        client.update_run(run.info.run_id, "RUNNING")
+    else:
+        run = client.create_run(_experiment_id(client, claim.name), tags=tags, run_name=claim.name)
+    run_id = run.info.run_id
+    client.log_batch(run_id, params=_new_parameters(run, description.parameters), tags=_tags(description.tags))
+    if description.data_sets and not run.inputs.dataset_inputs:
+        client.log_inputs(run_id, list(map(_input, description.data_sets)))
+    for file, text in description.texts.items():
+        client.log_text(run_id, _storable(text), file)
+    return client.get_run(run_id)
+
+
+def end_run(client: MlflowClient, claim: Claim) -> None:
+    """Unless another process has taken the run over since."""
+    run = find_run(client, claim.name, claim.key)
+    if not run or run.data.tags.get(HOLDER_TAG) != claim.holder:
+        return
+    if claim.status != "FINISHED":
+        note = with_headline(run.data.tags.get(NOTE_TAG, ""), headline(claim.status.title(), claim.cause))
+        set_tags(client, run.info.run_id, {NOTE_TAG: note})
+    client.set_terminated(run.info.run_id, claim.status)
+
+
+def set_tags(client: MlflowClient, run_id: str, tags: dict[str, str]) -> None:
+    client.log_batch(run_id, tags=_tags(tags))
 
 
 def log_parameters(client: MlflowClient, run_id: str, values: dict[str, Any]) -> None:
+    client.log_batch(run_id, params=_new_parameters(client.get_run(run_id), values))
+
+
+def _new_parameters(run: Run, values: dict[str, Any]) -> list[Param]:
     """Parameters cannot change, so a resumed run keeps those that it began with."""
-    known = client.get_run(run_id).data.params
-    new = [Param(name, text[:MOST_PARAMETER_CHARACTERS]) for name, text in _flatten(values) if name not in known]
-    for start in range(0, len(new), PARAMETERS_PER_REQUEST):
-        client.log_batch(run_id, params=new[start : start + PARAMETERS_PER_REQUEST])
+    return [Param(name, text) for name, text in dict(_flatten(values)).items() if name not in run.data.params]
 
 
-def _safe_key(name: str) -> str:
-    """MLflow takes few characters in the name of a parameter."""
-    return re.sub(r"[^\w.\- ]", "_", name)[:250]
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif value is not None:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            # MLflow takes few characters in a name.
+            key = re.sub(r"[^\w.\- ]", "_", f"{prefix}{name}")
+            yield _fitted(key, MAX_ENTITY_KEY_LENGTH), _fitted(_storable(text), MAX_PARAM_VAL_LENGTH)
 
 
-def _describe(client: MlflowClient, run: Run, description: RunDescription) -> None:
-    run_id = run.info.run_id
-    log_parameters(client, run_id, description.parameters)
-    client.log_batch(run_id, tags=[RunTag(name, value) for name, value in description.tags.items()])
-    for file, text in description.texts.items():
-        client.log_text(run_id, text, file)
+def _fitted(text: str, most: int) -> str:
+    """Two texts that differ only past the cut still differ."""
+    return text if len(text) <= most else f"{text[: most - 12]}... {value_checksum(text)[:8]}"
 
 
-def _create_run(client: MlflowClient, description: RunDescription) -> Run:
-    name, key = description.name, description.key
-    return client.create_run(_experiment_id(client, name), tags={KEY_TAG: key}, run_name=f"{name}-{key[:8]}")
+def _storable(text: str) -> str:
+    """PostgreSQL takes no NUL, and UTF-8 no file name that was in another encoding."""
+    return text.replace("\0", r"\0").encode(errors="backslashreplace").decode()
+
+
+def _tags(tags: dict[str, str]) -> list[RunTag]:
+    return [RunTag(name, _storable(value)) for name, value in tags.items()]
+
+
+def _input(data: DataSet) -> DatasetInput:
+    first, *others = map(_storable, data.places)
+    name = first.rstrip("/").rpartition("/")[2] + (f" and {len(others):,} more" if others else "")
+    kind, source = ("external", "url") if "://" in first else ("local", "uri")
+    dataset = Dataset(
+        shortened(name, MAX_DATASET_NAME_SIZE) or "data",
+        data.checksum[:32],
+        kind,
+        json.dumps({source: shortened(first, 4000)}),
+        profile=json.dumps(data.profile),
+    )
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", data.context)])
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
@@ -91,14 +137,3 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
             f"`mlflow experiments restore -x {experiment.experiment_id}`."
         )
     return experiment.experiment_id
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield (
-                _safe_key(f"{prefix}{name}"),
-                value if isinstance(value, str) else json.dumps(value),
-            )

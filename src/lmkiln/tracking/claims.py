@@ -1,0 +1,83 @@
+"""Which process answers for a run's state.
+
+While it works it holds a lock, and a file in the home says how the run ends if nothing else is said: killed. The lock
+ends with the process, however that ends, so a file whose lock is free belongs to a dead one. MLflow is imported only
+when there is something to tell it.
+"""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from lmkiln.home import home_folder
+from lmkiln.redaction import redacted
+from lmkiln.services.mlflow_server import external_tracking_uri
+from lmkiln.store.checksums import value_checksum
+
+CLAIM_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    key: str
+    holder: str = field(default_factory=lambda: uuid.uuid4().hex)
+    status: str = "KILLED"
+    cause: str = "The same command continues it."
+    format: int = CLAIM_FORMAT
+
+    @property
+    def path(self) -> Path:
+        return claims_folder() / f"{value_checksum([self.name, self.key])[:32]}.json"
+
+    def save(self) -> None:
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(self.path)
+
+    def tell(self) -> None:
+        from lmkiln.tracking.client import connection
+        from lmkiln.tracking.runs import end_run
+
+        with connection() as client:
+            end_run(client, self)
+
+
+def claims_folder() -> Path:
+    """One for each tracking server, since only that one knows the runs."""
+    return home_folder() / "claims" / value_checksum(external_tracking_uri())[:12]
+
+
+def lock_of(path: Path) -> FileLock:
+    return FileLock(path.with_suffix(".lock"), thread_local=False)
+
+
+@contextmanager
+def ending_as_the_block_does(claim: Claim) -> Iterator[None]:
+    """The caller holds the claim's lock. What MLflow cannot be told now stays in the file for the next run."""
+    from lmkiln.tracking.outages import on_the_way_out
+
+    claim.save()
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception):
+            cause = redacted(str(error)).partition("\n")[0] or type(error).__name__
+            claim = replace(claim, status="FAILED", cause=cause)
+        if on_the_way_out(error, lambda: _end(claim)):
+            claim.path.unlink(missing_ok=True)
+        raise
+    _end(replace(claim, status="FINISHED"))
+    claim.path.unlink(missing_ok=True)
+
+
+def _end(claim: Claim) -> None:
+    # On a full disk MLflow can still be told.
+    with suppress(OSError):
+        claim.save()
+    claim.tell()

@@ -1,0 +1,116 @@
+"""A run's name and description. Both are written from what MLflow holds, so they can be written again at any time."""
+
+import json
+from itertools import zip_longest
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from lmkiln.evaluation.stage import SAMPLES_FILE, sample_line
+from lmkiln.tracking.changes import Changes, changes_between
+from lmkiln.tracking.notes import (
+    BODY_CHARACTERS,
+    NOTE_TAG,
+    as_text,
+    from_common_markdown,
+    shortened,
+    table,
+    whole_lines,
+)
+from lmkiln.tracking.runs import set_tags
+
+LABEL_TAG = "lmkiln.label"
+FLOW_RUN_TAG = "prefect.flow_run_url"
+REPORT_FILE = "data_report.md"
+PLOT_FILE = "loss.svg"
+SCORE = "holdout_bits_per_byte"
+SAMPLES_SHOWN = 4
+SAMPLE_CHARACTERS = 200
+VALUE_CHARACTERS = 60
+SECTION_CHARACTERS = 2200
+
+
+def write_description(
+    client: MlflowClient, run: Run, title: str, headline: str, champion: ModelVersion | None, tags: dict[str, str]
+) -> None:
+    """`tags` arrive together with it."""
+    theirs = champion and _run_of(client, champion)
+    rival = theirs if theirs and theirs.info.run_id != run.info.run_id else None
+    changes = rival and changes_between(rival, run)
+    champion_title = f"Champion (version {champion.version})" if champion else ""
+    is_scored = SCORE in run.data.metrics
+    sections = [
+        _facts(run),
+        _changes(changes, champion_title) if changes else "",
+        f"![The loss by step](get-artifact?path={PLOT_FILE}&run_uuid={run.info.run_id})" if is_scored else "",
+        _samples(client, run, rival, champion_title) if is_scored else "",
+    ]
+    shown = [whole_lines(section, SECTION_CHARACTERS) for section in sections if section]
+    body = whole_lines("\n\n".join([*shown, _report(client, run)]).strip(), BODY_CHARACTERS)
+    label = run.data.tags.get(LABEL_TAG) or (changes and changes.in_a_few_words()) or _own_words(run)
+    name = shortened(f"{title}: {label}", 200)
+    set_tags(client, run.info.run_id, tags | {NOTE_TAG: f"{headline}\n\n{body}", "mlflow.runName": name})
+
+
+def _own_words(run: Run) -> str:
+    """With no champion to differ from."""
+    base = run.data.params.get("model.pretrained", "").rstrip("/").rpartition("/")[2] or "scratch"
+    names = [found.dataset.name for found in run.inputs.dataset_inputs if found.tags[0].value == "training"]
+    return " on ".join([f"from {base}", *names[:1]])
+
+
+def _facts(run: Run) -> str:
+    metrics, link = run.data.metrics, run.data.tags.get(FLOW_RUN_TAG)
+    score = SCORE in metrics and f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics[SCORE]:.4f} bits per byte."
+    return " ".join(filter(None, [score, link and f"Trained by [this Prefect run]({link})."]))
+
+
+def _changes(changes: Changes, champion_title: str) -> str:
+    kinds = {"data": changes.data, "code": changes.code, "recipe": changes.recipe}
+    rows = [
+        [kind, as_text(key), *(as_text(shortened(value or "not set", VALUE_CHARACTERS)) for value in values)]
+        for kind, differences in kinds.items()
+        for key, values in differences.items()
+    ]
+    same = ", ".join(kind for kind, differences in kinds.items() if not differences)
+    parts = [same and f"The same: {same}.", rows and table(["Kind", "What", champion_title, "This run"], rows)]
+    return "\n\n".join(["### Changes since the champion", *(part for part in parts if part)])
+
+
+def _samples(client: MlflowClient, run: Run, rival: Run | None, champion_title: str) -> str:
+    columns = {"This run": _spread(client, run)} | ({champion_title: _spread(client, rival)} if rival else {})
+    return "### Samples\n\n" + table(list(columns), zip_longest(*columns.values(), fillvalue=""))
+
+
+def _spread(client: MlflowClient, run: Run) -> list[str]:
+    """Samples are drawn in one order, so under the same conditions the two columns answer the same prompts."""
+    samples: list[dict[str, Any]] = json.loads(_artifact_text(client, run, SAMPLES_FILE) or "[]")
+    numbers = {number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN) if samples}
+    return [as_text(shortened(sample_line(samples[number]), SAMPLE_CHARACTERS)) for number in sorted(numbers)]
+
+
+def _report(client: MlflowClient, run: Run) -> str:
+    report = from_common_markdown(_artifact_text(client, run, REPORT_FILE))
+    return "\n".join(f"##{line}" if line.startswith("#") else line for line in report.splitlines())
+
+
+def _artifact_text(client: MlflowClient, run: Run, name: str) -> str:
+    """Someone may have cleared a run's files away."""
+    if name not in (file.path for file in client.list_artifacts(run.info.run_id)):
+        return ""
+    with TemporaryDirectory() as scratch:
+        return Path(client.download_artifacts(run.info.run_id, name, scratch)).read_text("utf-8")
+
+
+def _run_of(client: MlflowClient, version: ModelVersion) -> Run | None:
+    try:
+        return client.get_run(version.run_id) if version.run_id else None
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
