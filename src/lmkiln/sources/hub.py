@@ -12,6 +12,7 @@ from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
 ANSWER_WITHIN_SECONDS = 6
+SILENCE_SECONDS = 300
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -74,18 +75,32 @@ def cached_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot
     return Snapshot(repo, repo_type, revision, commit, sizes) if sizes else None
 
 
+def limit_waiting() -> None:
+    """By itself the client waits for ever, and a run that hangs keeps all later ones from starting."""
+    from huggingface_hub import get_session
+
+    get_session().timeout = SILENCE_SECONDS
+
+
+def unreachable_errors() -> tuple[type[Exception], ...]:
+    import httpx2
+    from huggingface_hub import errors
+
+    return httpx2.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.XetDownloadError
+
+
 @contextmanager
 def explaining_failures(repo: str, revision: str) -> Iterator[None]:
-    import httpx2
     from huggingface_hub import constants, errors
 
+    limit_waiting()
     try:
         yield
     except errors.HFValidationError:
         raise SourceUnavailable(f"{repo} is neither on this machine nor a Hub repo, as in owner/name.") from None
     except errors.HfHubHTTPError as error:
         raise _refusal(error, repo, revision) from None
-    except (httpx2.HTTPError, ConnectionError, errors.LocalEntryNotFoundError, errors.XetDownloadError) as error:
+    except unreachable_errors() as error:
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             raise _refusal(error.__cause__, repo, revision) from None
         raise HubUnreachable(

@@ -1,0 +1,47 @@
+"""A few held-out texts and their loss, by which any later copy of a model shows that it is the one evaluated."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from lmkiln.batching.examples import Examples
+
+REFERENCE_FILE = "reference.json"
+TEXTS = 8
+MOST_TOKENS = 128
+# It has several tokens under any tokenizer, so there is always something to score.
+PLAIN_SENTENCE = "The kiln was hot, and the clay was ready."
+
+
+@dataclass(frozen=True)
+class Reference:
+    """By default, that of a model that we did not evaluate."""
+
+    texts: tuple[str, ...] = (PLAIN_SENTENCE,)
+    most_tokens: int = 8
+    loss: float | None = None
+    format: int = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(**json.loads(path.read_bytes()))
+
+
+def write_reference(model: Path, held_out: "Examples", summed_loss: Callable[["Examples"], float], out: Path) -> None:
+    """It keeps texts and not ids, so that it vouches for the tokenizer too."""
+    import numpy as np
+    from tokenizers import Tokenizer
+
+    from lmkiln.batching.examples import Examples
+    from lmkiln.tokenizer.definition import TOKENIZER_FILE
+
+    tokenizer, inputs = Tokenizer.from_file(str(model / TOKENIZER_FILE)), held_out[:TEXTS].inputs[:, :MOST_TOKENS]
+    texts = (PLAIN_SENTENCE, *(tokenizer.decode(row[row >= 0].tolist(), skip_special_tokens=False) for row in inputs))
+    most_tokens = inputs.shape[1] + 1
+    rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most_tokens] for text in texts)
+    examples = Examples.of([(np.array(ids), np.arange(len(ids)) > 0) for ids in rows if len(ids) > 1])
+    reference = Reference(texts, most_tokens, summed_loss(examples) / examples.supervised)
+    (out / REFERENCE_FILE).write_text(json.dumps(asdict(reference)))

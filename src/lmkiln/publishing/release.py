@@ -1,0 +1,61 @@
+"""A model as it is about to be published, and where it then lies."""
+
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from lmkiln.evaluation.reference import Reference
+from lmkiln.models.files import fetch_model
+from lmkiln.sources.repos import Repo
+
+CARD_FILE = "README.md"
+# Whatever transformers would load. Nothing else in a folder is sent, and nothing else in a repo is removed.
+MODEL_FILES = (
+    "*.safetensors", "*.index.json", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack", "adapter_model.bin",
+    "config.json", "generation_config.json", "adapter_config.json", "lmkiln.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
+)  # fmt: skip
+MODEL_FOLDERS = ("", "adapter")
+NOTICES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+SCORE_NAMES = {"holdout_bits_per_byte": "Held-out bits per byte", "holdout_loss": "Held-out loss per token"}
+
+
+@dataclass(frozen=True)
+class Release:
+    """Only a registered version has more than its files."""
+
+    model: Repo
+    version: int | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    reference: Reference = field(default_factory=Reference)
+
+    def files(self) -> dict[str, Path]:
+        fetch_model(self.model)
+        names = [name for name in self.model.files if is_model_file(name) or name in (CARD_FILE, *NOTICES)]
+        folder = self.model.fetch(names)
+        return {name: folder / name for name in names}
+
+
+@dataclass(frozen=True)
+class Published:
+    repo: str
+    url: str
+    private: bool
+    version: int | None
+    tag: str
+    commit: str
+    cached: bool
+
+    def summary(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return f"{self.url} ({'private' if self.private else 'public'}), tag {self.tag}"
+
+
+def is_model_file(path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    return folder in MODEL_FOLDERS and any(fnmatchcase(name, pattern) for pattern in MODEL_FILES)

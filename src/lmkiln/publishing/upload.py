@@ -1,0 +1,125 @@
+"""Puts a release on the Hub as one commit, so that a repo never holds half of a model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
+from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.sha import git_hash
+
+from lmkiln.errors import KilnError
+from lmkiln.publishing.access import AGAIN, claim_repo, find_repo, publishing_to
+from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
+from lmkiln.recipe.publishing import Publishing
+from lmkiln.sources.hub import SILENCE_SECONDS
+from lmkiln.sources.urls import root_cause, without_secrets
+from lmkiln.store.checksums import file_checksums, value_checksum
+
+Files = dict[str, Path]
+
+
+def upload(release: Release, repo: str, settings: Publishing) -> Published:
+    with publishing_to(repo):
+        head = claim_repo(repo, settings)
+        with assembled(release, repo, settings) as files:
+            commit = str(head.sha)
+            if _changed(files, head) or _stale(files, head):
+                check_release(release, files)
+                commit = _commit(release, files, repo, settings)
+            tag, was_tagged = _tag(release, files, repo, commit)
+    cached = commit == head.sha and was_tagged
+    url = without_secrets(f"{HfApi().endpoint}/{repo}")
+    return Published(repo, url, bool(head.private), release.version, tag, commit, cached)
+
+
+def is_untouched(published: Published, settings: Publishing) -> bool:
+    """Whether the repo is as we left it, which spares fetching and hashing the model."""
+    with publishing_to(published.repo):
+        head = find_repo(published.repo, settings)
+        same = head and (head.sha, head.private) == (published.commit, published.private)
+        return bool(same) and published.tag in _tags(published.repo)
+
+
+@contextmanager
+def assembled(release: Release, repo: str, settings: Publishing) -> Iterator[Files]:
+    from lmkiln.publishing.card import model_card
+
+    files = release.files()
+    with TemporaryDirectory() as scratch:
+        card = Path(scratch, CARD_FILE)
+        card.write_bytes(model_card(release, files["config.json"].parent, repo, settings))
+        yield files | {CARD_FILE: card}
+
+
+def check_release(release: Release, files: Files) -> None:
+    """From a folder of just these files, so that nothing that stays behind helps the model to load."""
+    from lmkiln.publishing.reloading import check_reloaded
+
+    with TemporaryDirectory() as scratch:
+        for name, path in files.items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).symlink_to(path)
+        check_reloaded(Path(scratch), release.reference, release.model.name)
+
+
+def _commit(release: Release, files: Files, repo: str, settings: Publishing) -> str:
+    # Checking took a while, in which the repo may have changed, or been made public.
+    head = claim_repo(repo, settings)
+    additions = [CommitOperationAdd(name, files[name]) for name in _changed(files, head)]
+    operations = [*additions, *map(CommitOperationDelete, _stale(files, head))]
+    message = f"Publish version {release.version}" if release.version else "Publish the model"
+    try:
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            return HfApi().create_commit(repo, operations, commit_message=message, parent_commit=head.sha).oid
+    except errors.HfHubHTTPError:
+        raise
+    except ValueError as error:
+        raise KilnError(f"The Hub refuses the upload to {repo}: {' '.join(str(error).split())}") from None
+    except Exception as error:  # its two kinds of transfer share no error class
+        raise KilnError(f"The upload to {repo} was cut short: {root_cause(error)}.\n{AGAIN}") from None
+
+
+def _tag(release: Release, files: Files, repo: str, commit: str) -> tuple[str, bool]:
+    """The tag, and whether it was there. None ever moves, since people pin them: a rollback finds its old one."""
+    model, tags = {name: path for name, path in sorted(files.items()) if is_model_file(name)}, _tags(repo)
+    tag = f"v{release.version}" if release.version else None
+    # Another registry, or another model, may have used that number in this repo.
+    if not tag or (tag in tags and tags[tag] != commit and _changed(model, _revision(repo, tag))):
+        tag = f"{tag or 'model'}-{value_checksum(file_checksums(list(model.values())))[:8]}"
+    if tag not in tags:
+        HfApi().create_tag(repo, tag=tag, revision=commit, exist_ok=True)
+    return tag, tag in tags
+
+
+def _tags(repo: str) -> dict[str, str]:
+    return {tag.name: tag.target_commit for tag in HfApi().list_repo_refs(repo).tags}
+
+
+def _revision(repo: str, tag: str) -> ModelInfo:
+    return HfApi().model_info(repo, revision=tag, files_metadata=True, timeout=SILENCE_SECONDS)
+
+
+def _stale(files: Files, head: ModelInfo) -> list[str]:
+    names = (file.rfilename for file in head.siblings or [])
+    return [name for name in names if is_model_file(name) and name not in files]
+
+
+def _changed(files: Files, head: ModelInfo) -> list[str]:
+    there = {file.rfilename: file for file in head.siblings or []}
+    return [name for name, path in files.items() if name not in there or not _is_same(path, there[name])]
+
+
+def _is_same(path: Path, there: RepoSibling) -> bool:
+    if there.size != path.stat().st_size:
+        return False
+    if there.lfs:
+        return there.lfs.sha256 == file_checksums([path])[0]
+    # The Hub keeps no larger file in git. For one of which it gives no SHA-256, the client compares.
+    is_in_git = path.stat().st_size <= 10 << 20
+    return is_in_git and there.blob_id == git_hash(
+        path.read_bytes(), "sha1" if len(str(there.blob_id)) == 40 else "sha256"
+    )

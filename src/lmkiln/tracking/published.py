@@ -1,0 +1,53 @@
+"""What MLflow knows of a version that is to be published, and where a model was last published."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
+
+from lmkiln.evaluation.reference import REFERENCE_FILE, Reference
+from lmkiln.publishing.release import SCORE_NAMES, Published, Release
+from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.yaml_text import parse_yaml
+from lmkiln.sources.repos import resolve_repo
+from lmkiln.tracking.registry import find_registered, model_folder
+
+PUBLISHED_TAG = "lmkiln.published"
+RECIPE_FILE = "recipe.yaml"
+
+
+@dataclass(frozen=True)
+class Publication:
+    settings: Publishing
+    published: Published
+
+
+def last_publication(client: MlflowClient, name: str) -> Publication | None:
+    model = find_registered(client, name)
+    if not (saved := model and json.loads(model.tags.get(PUBLISHED_TAG, "null"))):
+        return None
+    return Publication(Publishing(**saved["settings"]), replace(Published(**saved["published"]), cached=True))
+
+
+def record_publication(client: MlflowClient, name: str, settings: Publishing, published: Published) -> None:
+    saved = {"format": 1, "settings": settings.model_dump(exclude_defaults=True), "published": published.summary()}
+    client.set_registered_model_tag(name, PUBLISHED_TAG, json.dumps(saved, ensure_ascii=False))
+
+
+def release_of(client: MlflowClient, version: ModelVersion) -> Release:
+    model = replace(resolve_repo(str(model_folder(client, version))), name=f"{version.name}@{version.version}")
+    metrics = client.get_run(version.run_id).data.metrics
+    with TemporaryDirectory() as scratch:
+        recipe, reference = (
+            Path(client.download_artifacts(version.run_id, name, scratch)) for name in (RECIPE_FILE, REFERENCE_FILE)
+        )
+        return Release(
+            model,
+            int(version.version),
+            parse_yaml(recipe.read_bytes(), f"The recipe of {model.name}"),
+            {name: metrics[name] for name in SCORE_NAMES},
+            Reference.read(reference),
+        )
