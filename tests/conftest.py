@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Or the import would read the keys of whoever runs the tests.
+os.environ["PYTHON_DOTENV_DISABLED"] = "1"
 import lmkiln  # noqa: F401 (turns the dependencies' telemetry off before a test imports them)
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"

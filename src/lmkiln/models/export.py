@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from lmkiln.corpus.framing import FRAMING_FILE
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.stage import stage
 
 
-@stage("export", version=1)
+@stage("export", version=2)
 def exported_model(
     weights: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, *, out: Path
 ) -> Counts:
@@ -21,11 +22,12 @@ def exported_model(
     special_ids = {"bos_token_id": tokens.counts["opening_id"], "eos_token_id": end_id}
     for part in (weights, tokenizer):
         shutil.copytree(part.path, out, copy_function=_link_or_copy, dirs_exist_ok=True)
-    shutil.copyfile(tokens.path / "lmkiln.json", out / "lmkiln.json")
+    context = {"context_length": weights.counts["plan"]["context_length"]}
+    _write_json(out / FRAMING_FILE, json.loads((tokens.path / FRAMING_FILE).read_bytes()) | context)
     _write_json(out / "config.json", json.loads((out / "config.json").read_bytes()) | special_ids)
     _write_json(out / "generation_config.json", generation_options(sampling, end_id) | special_ids)
     pin_tokenizer_class(out, weights.counts["plan"]["architecture"])
-    return {"context_length": weights.counts["plan"]["context_length"]}
+    return context
 
 
 def generation_options(sampling: Sampling, end_id: int) -> dict[str, Any]:
@@ -49,4 +51,4 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -3,13 +3,14 @@
 from fnmatch import filter as matching
 from pathlib import Path
 
+from lmkiln.corpus.framing import FRAMING_FILE
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import Repo
 from lmkiln.sources.source import listed
 
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-SETTINGS = ("config.json", "generation_config.json", "lmkiln.json")
+SETTINGS = ("config.json", "generation_config.json", FRAMING_FILE)
 
 
 def fetch_model(repo: Repo) -> Path:
