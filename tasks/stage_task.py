@@ -8,7 +8,9 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-from lmkiln.errors import KilnError
+from lmkiln.redaction import redacted
+from lmkiln.store.folder import open_store
+from lmkiln.store.room import needing_room
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
 log = logging.getLogger(__name__)
@@ -62,11 +64,11 @@ def stage_task(name: str, describe: Callable[[Any], str]) -> Callable[[Callable[
     return decorate
 
 
-def failed(error: KilnError) -> Any:
-    """The state to return for a user's mistake. Raised, it would be logged with a traceback."""
+def failed(error: Exception) -> Any:
+    """The state to return for an error. Raised, Prefect would log a traceback and store its text, secrets and all."""
     from prefect.states import Failed
 
-    return Failed(message=str(error).partition("\n")[0], data=error)
+    return Failed(message=redacted(str(error)).partition("\n")[0] or type(error).__name__, data=error)
 
 
 def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,8 +80,9 @@ def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...],
 
     def run(*inputs: Any) -> State:
         try:
-            result = function(*args, **kwargs)
-        except KilnError as error:
+            with needing_room(open_store().root):
+                result = function(*args, **kwargs)
+        except Exception as error:
             return failed(error)
         return Completed(name="Cached" if result.cached else "Completed", data=result)
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from lmkiln.cli.cache import app
 from lmkiln.store import checksums
-from lmkiln.store.folder import open_store
+from lmkiln.store.folder import open_store, using_store
 from lmkiln.store.pruning import plan_pruning, prune
 
 # Each artifact is named by one hex digit. A run builds them and exits, as only then is nothing in use.
@@ -34,6 +34,7 @@ make("tokenize", "7")
 """
 EVERYTHING = set("0123456789")
 RESUMABLE = set("0123458")
+TRAINED = {"6"}
 
 
 @pytest.fixture(autouse=True)
@@ -83,24 +84,37 @@ def test_prune_shows_what_it_would_free_and_then_frees_that():
 
 def test_prune_spares_what_a_run_could_resume_from_unless_it_is_abandoned():
     assert "Spared as needed to resume" in cache("prune", "--yes")
-    assert held() == RESUMABLE
+    assert held() == RESUMABLE | TRAINED
     cache("prune", "--yes", "--abandon")
+    assert held() == TRAINED
+
+
+def test_prune_takes_trained_weights_only_by_name():
+    assert "Spared as trained weights: 1 artifact" in cache("prune", "--yes", "--abandon")
+    cache("prune", "--yes", "--stage", "train")
     assert held() == set()
 
 
 def test_prune_spares_what_a_living_run_uses_and_not_what_a_killed_one_did():
     with run_that_uses("tokenize", "4"):
         cache("prune", "--yes", "--abandon")
-        assert held() == set("34")
+        assert held() == set("34") | TRAINED
     cache("prune", "--yes", "--abandon")
-    assert held() == set()
+    assert held() == TRAINED
+
+
+def test_a_worker_holds_a_store_only_while_it_works_on_it():
+    with using_store(open_store().location):
+        open_store().find("tokenize", "7" * 32)
+        assert "7" not in digits(cache("prune", "--json")["artifacts"])
+    assert "7" in digits(cache("prune", "--json")["artifacts"])
 
 
 def test_what_a_run_takes_up_after_the_plan_is_spared():
     plan = plan_pruning(open_store(), time.time())
     with run_that_uses("tokenize", "7"):
         prune(open_store(), plan)
-    assert held() == RESUMABLE | {"7"}
+    assert held() == RESUMABLE | TRAINED | {"7"}
 
 
 def test_prune_by_age_and_by_stage(home):

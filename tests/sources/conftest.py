@@ -6,6 +6,7 @@ from lmkiln.recipe.reading import Origin
 from lmkiln.sources import downloads
 from lmkiln.sources.resolving import resolve_source
 from tests.hub_stand_in import hub_stand_in
+from tests.s3_stand_in import bucket, s3  # noqa: F401
 
 
 @pytest.fixture
@@ -38,4 +39,5 @@ def dead_url():
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(downloads, "PAUSES", (0,) * len(downloads.PAUSES))
+    for name in ("PAUSES", "PAUSES_FOR_A_BUSY_SERVER"):
+        monkeypatch.setattr(downloads, name, (0,) * len(getattr(downloads, name)))

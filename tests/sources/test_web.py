@@ -4,10 +4,12 @@ import io
 import random
 import zipfile
 from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
 
 from lmkiln.errors import KilnError
+from lmkiln.sources import downloads
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.store.stage import WouldBuild, looking_only
 from tests.hub_stand_in import serving
@@ -24,7 +26,9 @@ class Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if self.command == "GET" and server.faults else None
         server.requests.append((self.command, self.headers.get("Range")))
         if status := server.refusals.get(self.command) or (isinstance(fault, int) and fault):
-            return self.send_error(status)
+            self.send_response(status)
+            self.send_header("Retry-After", server.headers.get("Retry-After", "soon"))
+            return self.end_headers()
         etag = f'"{hashlib.md5(body).hexdigest()}"'
         resumes = server.ranges and self.headers.get("Range") and self.headers.get("If-Range", etag) == etag
         start = int(self.headers["Range"][6:-1]) if resumes else 0
@@ -83,8 +87,25 @@ def test_cut_connections_resume_and_send_no_byte_twice(resolve, contents, server
     assert server.sent == len(BODY)
 
 
+def test_pauses_grow_and_are_as_long_as_a_throttling_server_asks(resolve, server, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(downloads, "PAUSES_FOR_A_BUSY_SERVER", (1, 2, 8))
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=pauses.append))
+    server.faults, server.headers = [429] * 3, {"Retry-After": "5"}
+    resolve(server.file)
+    assert pauses == [5, 5, pytest.approx(10, abs=2)]
+
+
+def test_a_variable_is_filled_in_and_its_value_is_stored_nowhere(resolve, contents, server, home, monkeypatch):
+    with pytest.raises(KilnError, match=r"\$\{CORPUS\}, which is not set"):
+        resolve("${CORPUS}")
+    monkeypatch.setenv("CORPUS", f"{server.url}/hunter2/data.txt?token=hunter2")
+    assert contents(resolve("${CORPUS}")) == {"data.txt": BODY}
+    assert not [path for path in home.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
 def test_a_later_run_resumes_what_an_earlier_one_gave_up(resolve, contents, server):
-    server.faults = [("cut", 60_000)] + [500] * 5
+    server.faults = [("cut", 60_000)] + [500] * 7
     with pytest.raises(SourceUnavailable, match="500"):
         resolve(server.file)
     server.faults = []
@@ -93,7 +114,7 @@ def test_a_later_run_resumes_what_an_earlier_one_gave_up(resolve, contents, serv
 
 
 def test_a_part_of_an_older_file_is_never_resumed(resolve, contents, server):
-    server.faults = [("cut", 60_000)] + [500] * 4
+    server.faults = [("cut", 60_000)] + [500] * 6
     with pytest.raises(SourceUnavailable):
         resolve(server.file)
     server.body = BODY[::-1]

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,20 @@ def test_damage_is_noticed_and_only_that_part_is_rebuilt(spoil):
     whole = both("a", "b")
     assert [whole.cached, *(part.cached for part in whole.parts)] == [False, False, True]
     assert (whole.parts[0].path / "text").read_text() == "aa"
+
+
+def test_no_flipped_bit_of_a_manifest_changes_what_is_found():
+    built = repeat("a")
+    whole = (path := built.path.parent / "manifest.json").read_bytes()
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ (1 << at % 8)]) + whole[at + 1 :])
+        assert open_store().find(built.stage, built.key) in (None, replace(built, cached=True))
+
+
+def test_a_damaged_memo_of_checksums_starts_anew(home):
+    repeat("a", 10**6)
+    (home / "checksums.sqlite").write_bytes(b"rot" * 1000)
+    assert repeat("a", 10**6).cached
 
 
 def test_a_failed_build_leaves_nothing():

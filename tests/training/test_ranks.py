@@ -1,15 +1,6 @@
-import os
-import shutil
-import subprocess
-import sys
-
-import psutil
 import pytest
 
-from lmkiln.services.addresses import free_port
-from lmkiln.training.launcher import launch
 from lmkiln.training.loop import Stopped
-from tests.training.test_resume import LAUNCH
 
 
 def assert_same_run(one, other):
@@ -41,34 +32,3 @@ def test_two_ranks_give_one_ranks_run_when_one_has_no_rows(train, train_in_child
     tied = {"model.architecture": "llama", "model.config.tie_word_embeddings": True, "train.optimizer": "adamw"}
     settings = plain_text | tied | {"train.batch_size": 1}
     assert_same_run(train_in_child(settings | {"train.processes": 2, "train.sharding": sharding}), train(settings))
-
-
-def test_two_hosts_with_their_own_stores_give_one_ranks_run_and_listen_on_loopback_only(
-    train, make_job, home, tmp_path
-):
-    job = make_job({"train.hosts": 2, "train.first_host": f"127.0.0.1:{free_port()}", "train.checkpoint_every": 3})
-    second = job.model_copy(
-        update={"execution": job.execution.model_copy(update={"host_index": 1}), "out": tmp_path / "second"}
-    )
-    other_home = shutil.copytree(home, tmp_path / "other-home", ignore=shutil.ignore_patterns("checkpoint"))
-    # The second host lacks this checkpoint, so neither may resume from it.
-    with pytest.raises(Stopped):
-        train(job=job, stop_at=3)
-    addresses = set()
-
-    def look_around(event):
-        if event["kind"] == "start":
-            sockets = (each for child in psutil.Process().children(recursive=True) for each in child.net_connections())
-            addresses.update(each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN)
-
-    command, environment = (
-        [sys.executable, "-c", LAUNCH, second.model_dump_json()],
-        os.environ | {"LMKILN_HOME": str(other_home)},
-    )
-    with subprocess.Popen(command, env=environment) as other:
-        counts = launch(job, look_around)
-    assert other.returncode == 0
-    assert addresses == {"127.0.0.1"}
-    assert (second.out / "model.safetensors").read_bytes() == (job.out / "model.safetensors").read_bytes()
-    alone = train()
-    assert_same_run(type(alone)(job, counts, []), alone)

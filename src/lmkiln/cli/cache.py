@@ -14,10 +14,11 @@ from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.progress import progress, spoken_duration
 from lmkiln.store.folder import open_store
 from lmkiln.store.inventory import Holding, damage, holdings
-from lmkiln.store.pruning import RESUMABLE, Pruning, plan_pruning, prune
+from lmkiln.store.pruning import RESUMABLE, TRAINED, Pruning, plan_pruning, prune
+from lmkiln.store.shared import SECONDS_IN_A_DAY
 
 app = typer.Typer(help="List, verify and prune the artifact store.", no_args_is_help=True)
-SECONDS_IN_A_DAY = 86_400
+WAYS_TO_TAKE = {RESUMABLE: " (--abandon gives those runs up)", TRAINED: " (--stage train takes them)"}
 
 
 @app.command("list")
@@ -26,10 +27,10 @@ def list_artifacts(json: JsonOption = False) -> None:
     store = open_store()
     everything = holdings(store)
     if json:
-        print_json({"store": str(store.root), "bytes": _size(everything), "artifacts": list(map(_fields, everything))})
+        print_json({"store": store.location, "bytes": _size(everything), "artifacts": list(map(_fields, everything))})
         return
     _print_stages(everything)
-    print(f"{_amount(everything)} in {store.root}")
+    print(f"{_amount(everything)} in {store.location}")
 
 
 @app.command()
@@ -60,16 +61,19 @@ def prune_artifacts(
     ] = 0,
     stage: Annotated[list[str] | None, typer.Option(help="Only this stage's artifacts. May be repeated.")] = None,
     abandon: Annotated[bool, typer.Option("--abandon", help="Also give up interrupted runs and downloads.")] = False,
+    bucket: Annotated[
+        bool, typer.Option("--bucket", help="With an s3:// store, not only this machine's copy.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete. Without this, only show.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Show what can be freed and, with --yes, free it. Never takes what a run is using or could resume from."""
+    """Show what can be freed and, with --yes, free it. Spares trained weights and what runs use or resume from."""
     store = open_store()
     if stage:
         _require_stages(stage, sorted({holding.stage for holding in holdings(store)}))
-    pruning = plan_pruning(store, time.time() - older_than * SECONDS_IN_A_DAY, stage or (), abandon)
+    pruning = plan_pruning(store, time.time() - older_than * SECONDS_IN_A_DAY, stage or (), abandon, not bucket)
     if yes:
-        pruning = prune(store, pruning)
+        pruning = prune(store if bucket else store.local, pruning)
     if json:
         spared = [{**_fields(holding), "reason": reason} for holding, reason in pruning.spared]
         taken = list(map(_fields, pruning.taken))
@@ -87,7 +91,7 @@ def _require_stages(wanted: list[str], present: list[str]) -> None:
 def _print_pruning(pruning: Pruning, deleted: bool) -> None:
     _print_stages(pruning.taken)
     for reason in sorted({reason for _, reason in pruning.spared}):
-        hint = " (--abandon gives those runs up)" if reason == RESUMABLE else ""
+        hint = WAYS_TO_TAKE.get(reason, "")
         print(f"Spared as {reason}: {_amount([holding for holding, why in pruning.spared if why == reason])}{hint}.")
     if not pruning.taken:
         print("Nothing to free.")
@@ -115,7 +119,8 @@ def _fields(holding: Holding) -> dict[str, Any]:
         "bytes": holding.size,
         "complete": holding.manifest is not None,
         "last_used": datetime.fromtimestamp(holding.last_used, UTC).isoformat(timespec="seconds"),
-        "path": str(holding.path),
+        "path": holding.path and str(holding.path),
+        "in_bucket": holding.in_bucket,
     }
 
 

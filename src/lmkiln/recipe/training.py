@@ -56,11 +56,9 @@ class Execution(Section):
     processes: PositiveInt | Literal["auto"] = "auto"
     """Ranks on this host. auto is one for each GPU."""
     hosts: PositiveInt = 1
-    """Machines that train together. Each runs the same recipe, with its own host_index."""
-    host_index: NonNegativeInt = 0
-    """Which of them this is, counted from 0."""
+    """Machines that train together. Each runs the same command, against one shared store."""
     first_host: str | None = Field(default=None, pattern=r"^[\w.-]+:\d{1,5}$")
-    """Where they meet: the ADDRESS:PORT at which the others reach host 0."""
+    """Where they meet: an ADDRESS:PORT of the one that is to track and register the run."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """With several ranks: ddp copies the model to each, fsdp splits it among them."""
     micro_batch_tokens: PositiveInt | None = None
@@ -83,7 +81,7 @@ class Training(Learning, Execution):
     @model_validator(mode="after")
     def _hosts_can_meet(self) -> Self:
         if self.hosts > 1 and not self.first_host:
-            raise ValueError("Several hosts need a place to meet. Set first_host to the ADDRESS:PORT of host 0.")
-        if self.host_index >= self.hosts:
-            raise ValueError(f"host_index counts from 0, so it must be under {self.hosts}, the number of hosts.")
+            raise ValueError("Several hosts need a place to meet. Set first_host to an ADDRESS:PORT of one of them.")
+        if self.first_host and not 0 < int(self.first_host.partition(":")[2]) < 2**16:
+            raise ValueError("The port of first_host must be from 1 to 65535.")
         return self

@@ -1,6 +1,5 @@
 """s3://, and any other fsspec file system that is installed."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,12 +8,14 @@ from typing import Any, BinaryIO
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Origin
-from lmkiln.sources.downloads import FILE_NAME, Interrupted, RemoteFile, download_file, retrying
+from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, retrying
 from lmkiln.sources.selecting import fixed_folder, matching, require_readable, select_readable
 from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import value_checksum
+from lmkiln.store.room import lack_of_room
+from lmkiln.store.s3 import http_status, is_passing
 
 CHUNK_BYTES = 16 << 20
 # Attempts are counted in one place, `retrying`, so that a dead endpoint fails in seconds.
@@ -107,6 +108,12 @@ def _explaining_failures(label: str) -> Iterator[None]:
             f"Cannot reach {label}: {without_secrets(str(error))}.\nCheck the URL and the AWS variables."
         ) from None
     except (OSError, ClientError, exceptions.BotoCoreError) as error:
-        if getattr(error, "errno", None) == errno.ENOSPC:
-            raise
-        raise Interrupted(root_cause(error)) from error
+        if not (status := http_status(error)):
+            if lack_of_room(error):
+                raise
+            raise Interrupted(root_cause(error)) from error
+        if is_passing(status):
+            raise Busy(f"the server answered {status}") from error
+        raise SourceUnavailable(
+            f"Cannot download {label}: the server answered {status}.\nCheck the URL and the AWS variables."
+        ) from None

@@ -1,5 +1,6 @@
 """A remote file as an artifact. An interrupted download goes on where it stopped, also in a later run."""
 
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,16 +19,27 @@ from lmkiln.store.stage import WouldBuild, is_looking_only, stage
 T = TypeVar("T")
 FILE_NAME = "data"
 PAUSES = (0.25, 0.5, 1, 2)
+# A server that answers is there, and is given longer to recover than an address at which nobody listens.
+PAUSES_FOR_A_BUSY_SERVER = (0.5, 1, 2, 4, 8, 16)
+LONGEST_PAUSE = 120
 
 
 class Interrupted(Exception):
     """A failure that another attempt may not meet: a cut connection, throttling, a server error."""
 
 
+class Busy(Interrupted):
+    """The server answered, with 408, 429 or 5xx."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     label: str
-    """Safe to show and to store."""
+    """Without login and query."""
     version: str | None
     """Changes whenever the bytes do. None if the server gives no way to tell."""
     append_to: Callable[[BinaryIO, Advance], None]
@@ -36,7 +48,9 @@ class RemoteFile:
 
 def download_file(sha256: str | None, remote: RemoteFile, advance: Advance) -> Artifact:
     if sha256 or remote.version:
-        identity = {"sha256": sha256.lower()} if sha256 else {"url": remote.label, "version": remote.version}
+        # A path can hold a token too, so the manifest gets only its checksum.
+        url = value_checksum(remote.label)
+        identity = {"sha256": sha256.lower()} if sha256 else {"url": url, "version": remote.version}
         return _stored(identity, Unhashed(lambda target: _fetch(remote, sha256, advance, target)))
     if is_looking_only():
         raise WouldBuild(f"{remote.label} has no ETag, so only a download can tell whether it changed")
@@ -59,18 +73,21 @@ def check_sha256(label: str, actual: str, expected: str) -> None:
 
 def retrying(label: str, attempt: Callable[[], T], headway: Callable[[], int] = lambda: 0) -> T:
     """Gives up only after several attempts in a row have got no further."""
-    pauses, furthest = iter(PAUSES), headway()
+    failures, furthest = 0, headway()
     while True:
         try:
             return attempt()
         except Interrupted as error:
             if headway() > furthest:
-                pauses, furthest = iter(PAUSES), headway()
-            if (pause := next(pauses, None)) is None:
+                failures, furthest = 0, headway()
+            pauses, asked = (PAUSES_FOR_A_BUSY_SERVER, error.retry_after) if isinstance(error, Busy) else (PAUSES, 0)
+            if failures >= len(pauses) or asked > LONGEST_PAUSE:
                 raise SourceUnavailable(
                     f"Cannot download {label}: {error}.\nRun again to go on from there, or name a local copy."
                 ) from None
-            time.sleep(pause)
+            # Spread, so that transfers which were throttled together do not come back together.
+            time.sleep(max(asked, pauses[failures] * random.uniform(1, 1.5)))
+            failures += 1
 
 
 @stage("download", version=1)

@@ -15,7 +15,7 @@ from lmkiln.sources.kinds import UNKNOWN_KIND_HINT
 from lmkiln.sources.local import find_local
 from lmkiln.sources.saved_datasets import narrow_to_saved_split
 from lmkiln.sources.source import Found, Source, SourceFile, SourceUnavailable, listed
-from lmkiln.sources.urls import without_secrets
+from lmkiln.sources.urls import with_variables, without_secrets
 from lmkiln.sources.web import find_on_web
 from lmkiln.store.artifact import STANDS_FOR, Artifact, Composite
 from lmkiln.store.checksums import file_checksums
@@ -61,7 +61,7 @@ def _record(data: Source, downloads: Unhashed[list[Artifact]], *, out: Path) -> 
 
 
 def _find(location: str, origin: Origin) -> Found:
-    link, place = split_chain(location)
+    link, place = split_chain(with_variables(location))
     finder = FINDERS.get(place.partition("://")[0].lower() if "://" in place else "file", find_in_bucket)
     # The chain says what the file is, whatever its name.
     found = finder(place, origin.model_copy(update={"format": "text"}) if link else origin)

@@ -1,9 +1,26 @@
 """URLs and network errors, as they may be shown and stored."""
 
+import os
 import re
+
+from lmkiln.errors import KilnError
 
 LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 QUERY = re.compile(r"(://[^?#\s]*)\S*")
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def with_variables(location: str) -> str:
+    """${NAME} is filled in only here, so that a secret lies in no recipe, parameter or record."""
+
+    def value(found: re.Match[str]) -> str:
+        if not os.environ.get(found[1]):
+            raise KilnError(
+                f"The source names {found[0]}, which is not set. Set it in the project's .env or the shell."
+            )
+        return os.environ[found[1]]
+
+    return VARIABLE.sub(value, location)
 
 
 def without_secrets(text: str) -> str:

@@ -9,13 +9,14 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from lmkiln.recipe.reading import Origin
-from lmkiln.sources.downloads import FILE_NAME, Interrupted, RemoteFile, download_file, find_download, retrying
+from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, find_download, retrying
 from lmkiln.sources.kinds import kind_of
 from lmkiln.sources.selecting import require_readable
 from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import value_checksum
+from lmkiln.store.s3 import is_passing
 
 ANSWER_WITHIN_SECONDS = 6
 STALL_SECONDS = 30
@@ -96,8 +97,9 @@ def _request(method: str, url: str, headers: dict[str, str], timeout: float) -> 
 
 def _check_status(response: Any, url: str) -> None:
     answer = f"the server answered {response.status_code} {response.reason}"
-    if response.status_code in (408, 429) or response.status_code >= 500:
-        raise Interrupted(answer)
+    if is_passing(response.status_code):
+        wait = response.headers.get("Retry-After", "")
+        raise Busy(answer, int(wait) if wait.isdecimal() else 0)
     if not response.ok:
         raise SourceUnavailable(
             f"Cannot download {without_secrets(url)}: {answer}.\nCheck the URL, or name a local copy."

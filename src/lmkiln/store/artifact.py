@@ -1,25 +1,13 @@
-"""An artifact, and the manifest that describes it."""
+"""What a stage makes."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
-
-MANIFEST_FORMAT = 1
+from typing import Any
 
 # What a stage reports of its work. It lies in the manifest and is in no checksum.
 Counts = dict[str, Any]
 # Under this count, an artifact gives another checksum by which later stages know it.
 STANDS_FOR = "stands_for"
-
-
-class Manifest(TypedDict):
-    format: int
-    folder: str
-    files: dict[str, str]
-    parts: list[tuple[str, str]]
-    checksum: str
-    inputs: dict[str, Any]
-    counts: Counts
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from lmkiln.home import home_folder
@@ -17,6 +17,7 @@ from lmkiln.progress import progress
 SETTLED_AFTER_SECONDS = 2
 # For less than this, a thread or a look-up costs more than reading the file.
 SMALL_BYTES = 128 << 10
+MEMO = "checksums.sqlite"
 
 
 def value_checksum(value: object) -> str:
@@ -31,19 +32,25 @@ def read_checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
+def named_checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    return dict(zip(names, file_checksums([folder / name for name in names]), strict=True))
+
+
 def file_checksums(paths: Sequence[Path], reread: bool = False) -> list[str]:
     settled_before = time.time() - SETTLED_AFTER_SECONDS
     stats = [path.stat() for path in paths]
     if len(paths) < 10 and sum(stat.st_size for stat in stats) < SMALL_BYTES:
         return list(map(read_checksum, paths))
-    with closing(_open_memo()) as memo:
-        checksums = ["" if reread else _recall(memo, stat) for stat in stats]
-        unknown = [index for index, checksum in enumerate(checksums) if not checksum]
-        read = _read_checksums([paths[index] for index in unknown], [stats[index].st_size for index in unknown])
-        for index, checksum in zip(unknown, read, strict=True):
-            checksums[index] = checksum
-        settled = [(*_identity(stats[i]), checksums[i]) for i in unknown if stats[i].st_ctime < settled_before]
-        with memo:
+    checksums = [""] * len(paths)
+    if not reread:
+        with _forgiving(), closing(_open_memo()) as memo:
+            checksums = [_recall(memo, stat) for stat in stats]
+    unknown = [index for index, checksum in enumerate(checksums) if not checksum]
+    read = _read_checksums([paths[index] for index in unknown], [stats[index].st_size for index in unknown])
+    for index, checksum in zip(unknown, read, strict=True):
+        checksums[index] = checksum
+    if settled := [(*_identity(stats[i]), checksums[i]) for i in unknown if stats[i].st_ctime < settled_before]:
+        with _forgiving(), closing(_open_memo()) as memo, memo:
             memo.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", settled)
     return checksums
 
@@ -62,9 +69,20 @@ def _read_checksums(paths: list[Path], sizes: list[int]) -> Iterator[str]:
             pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def _forgiving() -> Iterator[None]:
+    """The memo only saves time. When it is busy or the disk is full we do without, and a damaged one starts anew."""
+    try:
+        yield
+    except sqlite3.OperationalError:
+        pass
+    except sqlite3.DatabaseError:
+        (home_folder() / MEMO).unlink(missing_ok=True)
+
+
 def _open_memo() -> sqlite3.Connection:
     home_folder().mkdir(parents=True, exist_ok=True)
-    memo = sqlite3.connect(home_folder() / "checksums.sqlite", timeout=60)
+    memo = sqlite3.connect(home_folder() / MEMO, timeout=60)
     memo.execute("CREATE TABLE IF NOT EXISTS files (inode TEXT PRIMARY KEY, state TEXT, checksum TEXT)")
     return memo
 

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import shutil
+import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,73 +17,107 @@ from filelock import FileLock
 
 from lmkiln.errors import KilnError
 from lmkiln.home import home_folder
-from lmkiln.store.artifact import MANIFEST_FORMAT, Artifact, Composite, Counts, Manifest
-from lmkiln.store.checksums import file_checksums, value_checksum
-from lmkiln.store.leases import LOCKS, mark_used, take_lease
+from lmkiln.store.artifact import Artifact, Composite, Counts
+from lmkiln.store.checksums import named_checksums, value_checksum
+from lmkiln.store.leases import LOCKS, brief_lease, mark_used, take_lease
+from lmkiln.store.manifests import (
+    MANIFEST,
+    MANIFEST_FORMAT,
+    Manifest,
+    Name,
+    content_checksum,
+    manifest_bytes,
+    parse_manifest,
+)
+from lmkiln.store.room import needing_room
 
 UNFINISHED = "unfinished"
 SCRATCH = "scratch"
+BUCKET_URL = re.compile(r"s3://[\w.-]+(/[^?#]*)?")
 Builder = Callable[[Path], Counts | Composite]
+_location: ContextVar[str] = ContextVar("store", default="")
+_note_use: ContextVar[Callable[[str, str], object]] = ContextVar("note", default=lambda stage, key: None)
+_held_locks: set[tuple[int, Path]] = set()
 
 
 @dataclass(frozen=True)
 class Store:
     root: Path
 
-    def keys(self, stage: str) -> list[str]:
-        return sorted(path.parent.name for path in (self.root / stage).glob("*/manifest.json"))
+    @property
+    def location(self) -> str:
+        """As LMKILN_STORE would name it."""
+        return str(self.root)
+
+    @property
+    def local(self) -> "Store":
+        """What of it lies on this machine."""
+        return self
+
+    def keys(self, stage: str, prefix: str = "") -> list[str]:
+        return sorted(path.parent.name for path in (self.root / stage).glob(f"{prefix}*/{MANIFEST}"))
 
     def manifest(self, stage: str, key: str) -> Manifest | None:
         try:
-            manifest: Manifest = json.loads((self.root / stage / key / "manifest.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-            return None
-        if manifest["format"] > MANIFEST_FORMAT:
-            raise KilnError(f"{self.root / stage / key} was written by a newer lmkiln. Upgrade to read it.")
-        return manifest if manifest.keys() >= Manifest.__required_keys__ else None
-
-    def find(self, stage: str, key: str) -> Artifact | None:
-        """The artifact, if it is there with every file and part as it was written."""
-        mark_used(self.root, self.root / stage / key)
-        if not (manifest := self.manifest(stage, key)):
-            return None
-        folder = self.root / stage / key / manifest["folder"]
-        parts = tuple(filter(None, (self.find(*part) for part in manifest["parts"])))
-        try:
-            files = _checksums(folder, list(manifest["files"]))
+            return parse_manifest((self.root / stage / key / MANIFEST).read_bytes(), self.root / stage / key)
         except FileNotFoundError:
             return None
-        if _content_checksum(files, parts) != manifest["checksum"]:
-            return None
-        return Artifact(stage, key, manifest["checksum"], folder, manifest["counts"], parts, cached=True)
+
+    def find(self, stage: str, key: str, fetch_parts: bool = True) -> Artifact | None:
+        """The artifact, if it is there with every file and part as it was written.
+
+        Without `fetch_parts`, a store in a bucket leaves the parts there, unchecked, and gives none.
+        """
+        return self._find_here(stage, key, fetch_parts)
+
+    def find_all(self, names: Sequence[Name]) -> list[Artifact | None]:
+        return [self.find(*name) for name in names]
 
     def find_or_build(self, stage: str, key: str, inputs: dict[str, Any], build: Builder) -> Artifact:
-        if found := self.find(stage, key):
-            return found
-        with self.lock(stage, key):
+        with needing_room(self.root):
             if found := self.find(stage, key):
                 return found
-            # Whatever lies here is damaged, or was left by a writer that was killed.
-            self.remove(stage, key)
-            return self._build(stage, key, inputs, build)
+            with self.lock(stage, key):
+                if found := self.find(stage, key):
+                    return found
+                # Whatever lies here is damaged, or was left by a writer that was killed.
+                self.local.remove(stage, key)
+                return self._build(stage, key, inputs, build)
+
+    def share(self, artifact: Artifact) -> Artifact | None:
+        """Lets other machines have what was built in `local`. Gives what the store now holds under its key."""
+        return artifact
 
     def remove(self, stage: str, key: str) -> None:
-        (self.root / stage / key / "manifest.json").unlink(missing_ok=True)
+        (self.root / stage / key / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(self.root / stage / key, ignore_errors=True)
+
+    def remove_before(self, stage: str, prefix: str, first_kept: str) -> None:
+        """Of the keys with a prefix, those that sort before one, whether their writers finished or not."""
+        for folder in (self.root / stage).glob(f"{prefix}*"):
+            if folder.name < first_kept:
+                self.local.remove(stage, folder.name)
 
     @contextmanager
     def lock(self, stage: str, key: str) -> Iterator[None]:
-        """The operating system's lock, so a killed process leaves none."""
-        with FileLock(self.root / LOCKS / stage / key):
+        """The operating system's lock, so a killed process leaves none. The thread that holds it may take it again."""
+        path = self.root / LOCKS / stage / key
+        if (holder := (threading.get_ident(), path)) in _held_locks:
             yield
+            return
+        with FileLock(path):
+            _held_locks.add(holder)
+            try:
+                yield
+            finally:
+                _held_locks.remove(holder)
 
     @contextmanager
     def unfinished(self, key: str) -> Iterator[Path]:
         """A folder that outlives a failure, so that the next attempt can go on from what it holds."""
         with self.lock(UNFINISHED, key):
             (folder := self.root / UNFINISHED / key).mkdir(parents=True, exist_ok=True)
+            _note_use.get()(UNFINISHED, key)
             mark_used(self.root, folder)
             yield folder
             shutil.rmtree(folder)
@@ -88,23 +125,46 @@ class Store:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """Temporary space on the store's disk. What a killed process leaves there is pruned."""
-        take_lease(self.root)
-        (folder := self.root / SCRATCH / uuid.uuid4().hex).mkdir(parents=True)
+        with needing_room(self.root):
+            take_lease(self.root)
+            (folder := self.root / SCRATCH / uuid.uuid4().hex).mkdir(parents=True)
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _find_here(self, stage: str, key: str, fetch_parts: bool) -> Artifact | None:
+        _note_use.get()(stage, key)
+        mark_used(self.root, self.root / stage / key)
+        if not (manifest := self.local.manifest(stage, key)):
+            return None
+        folder = self.root / stage / key / manifest["folder"]
         try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            if named_checksums(folder, manifest["files"]) != manifest["files"]:
+                return None
+        except FileNotFoundError:
+            return None
+        if (parts := self._whole_parts(manifest, fetch_parts)) is None:
+            return None
+        return Artifact(stage, key, manifest["checksum"], folder, manifest["counts"], parts, cached=True)
+
+    def _whole_parts(self, manifest: Manifest, fetch: bool) -> tuple[Artifact, ...] | None:
+        parts = tuple(filter(None, self.find_all(manifest["parts"]))) if manifest["parts"] else ()
+        is_whole = content_checksum(manifest["files"], (part.checksum for part in parts)) == manifest["checksum"]
+        return parts if is_whole else None
 
     def _build(self, stage: str, key: str, inputs: dict[str, Any], build: Builder) -> Artifact:
         folder = self.root / stage / key / uuid.uuid4().hex[:12]
-        folder.mkdir(parents=True)
         try:
+            folder.mkdir(parents=True)
             result = build(folder)
             counts, parts = (result.counts, result.parts) if isinstance(result, Composite) else (result, ())
             manifest = _describe(folder, inputs, counts, parts)
-            won = _create_manifest(folder, manifest)
+            won = self._commit(folder, manifest)
         except BaseException:
-            _discard(folder)
+            # An interrupt may come just after the manifest has appeared.
+            if (self.local.manifest(stage, key) or {"folder": ""})["folder"] != folder.name:
+                _discard(folder)
             raise
         if won:
             # Through JSON, so that a built artifact reports exactly what a cached one will.
@@ -112,48 +172,64 @@ class Store:
         _discard(folder)
         return self.find_or_build(stage, key, inputs, build)
 
+    def _commit(self, folder: Path, manifest: Manifest) -> bool:
+        """A hard link appears whole, and only if the name is free."""
+        draft = folder.with_suffix(".json")
+        try:
+            draft.write_bytes(manifest_bytes(manifest))
+            os.link(draft, folder.parent / MANIFEST)
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
 
 def open_store() -> Store:
-    location = os.environ.get("LMKILN_STORE") or str(home_folder() / "store")
-    if "://" in location:
-        raise KilnError("LMKILN_STORE is a URL, but the store must be a folder. Set it to a path, or unset it.")
-    return Store(Path(location).expanduser().resolve())
+    location = _location.get() or os.environ.get("LMKILN_STORE") or str(home_folder() / "store")
+    if "://" not in location:
+        return Store(Path(location).expanduser().resolve())
+    if not BUCKET_URL.fullmatch(location):
+        raise KilnError("LMKILN_STORE must be a folder or s3://BUCKET/PREFIX. Keys belong in the AWS variables.")
+    from lmkiln.store.shared import shared_store
+
+    url = location.rstrip("/")
+    return shared_store(url, home_folder() / "store-copies" / value_checksum(url)[:12])
 
 
-def _checksums(folder: Path, names: list[str]) -> dict[str, str]:
-    return dict(zip(names, file_checksums([folder / name for name in names]), strict=True))
+@contextmanager
+def using_store(location: str) -> Iterator[None]:
+    """In place of LMKILN_STORE, for a thread that works for a run on another machine."""
+    token = _location.set(location)
+    try:
+        with brief_lease(open_store().root):
+            yield
+    finally:
+        _location.reset(token)
 
 
-def _content_checksum(files: dict[str, str], parts: tuple[Artifact, ...]) -> str:
-    return value_checksum([files, [part.checksum for part in parts]])
+@contextmanager
+def noting_use(note: Callable[[str, str], object]) -> Iterator[None]:
+    """`note` is given the stage and key of all that is looked up, found or not: maybe twice, or from other threads."""
+    token = _note_use.set(note)
+    try:
+        yield
+    finally:
+        _note_use.reset(token)
 
 
 def _describe(folder: Path, inputs: dict[str, Any], counts: Counts, parts: tuple[Artifact, ...]) -> Manifest:
-    files = _checksums(
-        folder, sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    )
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    files = named_checksums(folder, names)
     return Manifest(
         format=MANIFEST_FORMAT,
         folder=folder.name,
         files=files,
         parts=[(part.stage, part.key) for part in parts],
-        checksum=_content_checksum(files, parts),
+        checksum=content_checksum(files, (part.checksum for part in parts)),
         inputs=inputs,
         counts=counts,
     )
-
-
-def _create_manifest(folder: Path, manifest: Manifest) -> bool:
-    """A hard link appears whole, and only if the name is free."""
-    draft = folder.with_suffix(".json")
-    try:
-        draft.write_text(json.dumps(manifest, indent=1))
-        os.link(draft, folder.parent / "manifest.json")
-    except FileExistsError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
-    return True
 
 
 def _discard(folder: Path) -> None:

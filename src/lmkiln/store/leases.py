@@ -9,17 +9,33 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
 LOCKS = "locks"
+_has_brief_lease = ContextVar("has_brief_lease", default=False)
 
 
 def take_lease(root: Path) -> None:
-    if not _lease(root).exists():
+    if not _has_brief_lease.get() and not _lease(root).exists():
         # The store was deleted under a process that lives on, such as a notebook's.
         _lease.cache_clear()
         _lease(root)
+
+
+@contextmanager
+def brief_lease(root: Path) -> Iterator[None]:
+    """In place of the process's own, for a worker that lives for weeks and would keep everything from being pruned."""
+    path, descriptor = _new_lease(root)
+    token = _has_brief_lease.set(True)
+    try:
+        yield
+    finally:
+        _has_brief_lease.reset(token)
+        with _gate(root, fcntl.LOCK_SH):
+            path.unlink()
+        os.close(descriptor)
 
 
 def mark_used(root: Path, folder: Path) -> None:
@@ -56,12 +72,16 @@ def holding_users_back(root: Path) -> Iterator[None]:
 
 @cache
 def _lease(root: Path) -> Path:
+    # Never closed: the operating system does that.
+    return _new_lease(root)[0]
+
+
+def _new_lease(root: Path) -> tuple[Path, int]:
     path = root / LOCKS / "leases" / uuid.uuid4().hex
     path.parent.mkdir(parents=True, exist_ok=True)
     with _gate(root, fcntl.LOCK_SH):
-        # Never closed: the operating system does that.
-        fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
-    return path
+        fcntl.flock(descriptor := os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
+    return path, descriptor
 
 
 @contextmanager

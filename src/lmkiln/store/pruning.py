@@ -1,5 +1,8 @@
 """Frees space, sparing what a run is using or could resume from."""
 
+import shutil
+import time
+import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -7,12 +10,14 @@ from typing import Any
 
 from lmkiln.store.artifact import STANDS_FOR
 from lmkiln.store.folder import UNFINISHED, Store
-from lmkiln.store.inventory import Holding, holdings
+from lmkiln.store.inventory import Holding, holdings, holdings_under
 from lmkiln.store.leases import LOCKS, holding_users_back, in_use_since, last_used
+from lmkiln.store.manifests import MANIFEST, Name
+from lmkiln.store.shared import SECONDS_IN_A_DAY, SharedStore
 
 IN_USE = "in use"
 RESUMABLE = "needed to resume"
-Name = tuple[str, str]
+TRAINED = "trained weights"
 
 
 @dataclass(frozen=True)
@@ -21,39 +26,77 @@ class Pruning:
     spared: list[tuple[Holding, str]]
 
 
-def plan_pruning(store: Store, unused_since: float, stages: Collection[str] = (), abandon: bool = False) -> Pruning:
-    """With `abandon`, interrupted runs and downloads are given up. What is in use is spared whatever is asked."""
+def plan_pruning(
+    store: Store, unused_since: float, stages: Collection[str] = (), abandon: bool = False, only_here: bool = False
+) -> Pruning:
+    """With `abandon`, interrupted runs and downloads are given up. Trained weights go only if `stages` names them.
+
+    `only_here` plans for `store.local`, where nothing that the bucket holds too is a loss. What is in use is spared
+    whatever is asked.
+    """
     everything = holdings(store)
-    since = in_use_since(store.root) if everything else 0
-    resumable = set() if abandon else _needed_to_resume(everything)
-    pruning = Pruning([], [])
-    for holding in everything:
-        if holding.last_used > unused_since or (stages and holding.stage not in stages):
-            continue
-        if holding.last_used >= since:
-            pruning.spared.append((holding, IN_USE))
-        elif (holding.stage, holding.key) in resumable:
-            pruning.spared.append((holding, RESUMABLE))
-        else:
-            pruning.taken.append(holding)
-    return pruning
+    precious = {} if abandon else dict.fromkeys(_needed_to_resume(everything), RESUMABLE)
+    if "train" not in stages:
+        precious |= {(each.stage, each.key): TRAINED for each in everything if each.stage == "train" and each.manifest}
+    if only_here:
+        everything = [holding for holding in everything if holding.path]
+        for holding in everything:
+            if holding.in_bucket:
+                precious.pop((holding.stage, holding.key), None)
+    asked = [each for each in everything if each.last_used <= unused_since and (not stages or each.stage in stages)]
+    return _sparing(store, asked, precious)
 
 
 def prune(store: Store, plan: Pruning) -> Pruning:
     """What was done, which is less than the plan if a run has touched something since."""
     done = Pruning([], list(plan.spared))
     for holding in plan.taken:
-        with store.scratch() as trash, holding_users_back(store.root):
-            if not holding.path.exists():
-                continue
-            if last_used(holding.path) != holding.last_used:
-                done.spared.append((holding, IN_USE))
-                continue
-            # One step, so runs wait only for that, and never see half an artifact.
-            holding.path.rename(trash / holding.key)
-            (store.root / LOCKS / holding.stage / holding.key).unlink(missing_ok=True)
-            done.taken.append(holding)
+        if not _remove_unused(store, holding):
+            done.spared.append((holding, IN_USE))
+            continue
+        if isinstance(store, SharedStore):
+            store.bucket.remove(holding.stage, holding.key)
+        done.taken.append(holding)
     return done
+
+
+def prune_named(store: Store, names: Collection[Name]) -> Pruning:
+    """Just these, unless they are in use. A training's job and checkpoints go with it."""
+    trainings = [key for stage, key in names if stage == "train"]
+    prefixes = {*names, *(("job", key) for key in trainings), *(("checkpoint", f"{key}-") for key in trainings)}
+    return prune(store, _sparing(store, holdings_under(store, prefixes), {}))
+
+
+def _sparing(store: Store, asked: list[Holding], precious: dict[Name, str]) -> Pruning:
+    since = in_use_since(store.root) if any(holding.path for holding in asked) else float("inf")
+    pruning = Pruning([], [])
+    for holding in asked:
+        # Another machine needs no lease on what is whole, since it has a copy. But its upload may be under way.
+        may_be_arriving = not holding.path and not holding.in_bucket
+        if holding.last_used >= (time.time() - SECONDS_IN_A_DAY if may_be_arriving else since):
+            pruning.spared.append((holding, IN_USE))
+        elif reason := precious.get((holding.stage, holding.key)):
+            pruning.spared.append((holding, reason))
+        else:
+            pruning.taken.append(holding)
+    return pruning
+
+
+def _remove_unused(store: Store, holding: Holding) -> bool:
+    """It makes no folder, so that it works on a full disk."""
+    if not (path := holding.path):
+        return True
+    with holding_users_back(store.root):
+        if not path.exists():
+            return True
+        if last_used(path) > holding.last_used:
+            return False
+        # Runs wait only for this. If we are killed, the rest is an unfinished writer's, for the next pruning.
+        (path / MANIFEST).unlink(missing_ok=True)
+        trash = path.rename(path.with_name(uuid.uuid4().hex))
+        (store.root / LOCKS / holding.stage / holding.key).unlink(missing_ok=True)
+    shutil.rmtree(trash, ignore_errors=True)
+    return True
 
 
 def _needed_to_resume(everything: list[Holding]) -> set[Name]:

@@ -44,7 +44,7 @@ class Stage:
         key, store = self._key(inputs), open_store()
         if not is_looking_only():
             return store.find_or_build(self.name, key, inputs, lambda out: self.function(*args, **kwargs, out=out))
-        if found := store.find(self.name, key):
+        if found := store.find(self.name, key, fetch_parts=False):
             return found
         raise WouldBuild(self._explain_miss(inputs))
 

@@ -11,12 +11,11 @@ from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.folder import open_store
 from lmkiln.training.events import Event
-from lmkiln.training.kept import checkpoint_key, checkpoint_keys, prune_checkpoints
+from lmkiln.training.kept import CHECKPOINT, Keeper, checkpoint_key, checkpoint_keys
 from lmkiln.training.shards import own_part, own_part_of, whole
 from lmkiln.training.trainer import Trainer
 
 CHECKPOINT_FORMAT = 1
-KEPT = 2
 Weights = dict[str, torch.Tensor]
 
 
@@ -37,7 +36,7 @@ def copy_weights(trainer: Trainer) -> Weights:
     return _gather(trainer, _trained(trainer), copy=True)
 
 
-def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights) -> None:
+def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights, keeper: Keeper) -> None:
     state = _gather(trainer, _live_state(trainer), copy=False)
 
     def write(out: Path) -> Counts:
@@ -46,10 +45,9 @@ def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights) -> None
             save_file(best, out / "best.safetensors")
         return {"format": CHECKPOINT_FORMAT, "standing": asdict(standing)}
 
-    if trainer.ranks.leads:
-        key = checkpoint_key(trainer.job.key, standing.step)
-        open_store().find_or_build("checkpoint", key, {"training": trainer.job.key, "step": standing.step}, write)
-        prune_checkpoints(trainer.job.key, keep=KEPT)
+    if trainer.ranks.is_first:
+        key, inputs = checkpoint_key(trainer.job.key, standing.step), {"training": trainer.job.key}
+        keeper.keep(open_store().local.find_or_build(CHECKPOINT, key, inputs, write))
 
 
 @torch.no_grad()
@@ -63,17 +61,21 @@ def resume(trainer: Trainer) -> tuple[Standing, Weights]:
         for name, tensor in _live_state(trainer).items():
             own_part(tensor).copy_(own_part_of(saved.get_tensor(name), tensor))
     standing = Standing(**checkpoint.counts["standing"])
-    return standing, copy_weights(trainer) if standing.best_step == standing.step else load_file(
-        checkpoint.path / "best.safetensors"
-    )
+    if standing.best_step == standing.step:
+        return standing, copy_weights(trainer)
+    return standing, load_file(checkpoint.path / "best.safetensors") if trainer.ranks.is_first else {}
 
 
 def _newest_checkpoint(trainer: Trainer) -> Artifact | None:
     """The newest that is whole on every host."""
-    for key in reversed(trainer.ranks.from_first(checkpoint_keys(trainer.job.key))):
-        found = open_store().find("checkpoint", key)
-        if all(trainer.ranks.from_each(found is not None)):
-            return found
+    ranks, store = trainer.ranks, open_store()
+    for key in reversed(ranks.from_first(checkpoint_keys(trainer.job.key) if ranks.is_first else None)):
+        # The first looks first, since that also finishes an upload which was cut.
+        found = store.find(CHECKPOINT, key) if ranks.is_first else None
+        if ranks.from_first(found is not None):
+            found = found or store.find(CHECKPOINT, key)
+            if all(ranks.from_each(found is not None)):
+                return found
     return None
 
 
@@ -90,6 +92,6 @@ def _live_state(trainer: Trainer) -> Weights:
 
 
 def _gather(trainer: Trainer, tensors: Weights, copy: bool) -> Weights:
-    """Every rank takes part, and the leading ones keep the result."""
+    """Every rank takes part, and the first keeps the result."""
     gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.to("cpu", copy=copy).contiguous() for name, tensor in gathered if trainer.ranks.leads}
+    return {name: tensor.to("cpu", copy=copy).contiguous() for name, tensor in gathered if trainer.ranks.is_first}

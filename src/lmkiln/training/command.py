@@ -14,16 +14,12 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**3
 
 def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
     """What the user's own environment sets stands."""
-    processes, address = _process_count(execution), execution.first_host or "127.0.0.1:0"
+    processes = _process_count(execution)
     # The working folder's own modules must not stand in for ours.
     command, defaults = [sys.executable, "-m", "lmkiln.training"], KEEP_FREED_MEMORY | {"PYTHONSAFEPATH": "1"}
     if processes * execution.hosts > 1:
-        ranks = [address, str(execution.host_index), f"--nnodes={execution.hosts}", f"--nproc-per-node={processes}"]
-        command[1:1] = ["-m", "lmkiln.training.torchrun", *ranks]
+        command[1:1] = ["-m", "lmkiln.training.torchrun", f"--nproc-per-node={processes}"]
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // processes))
-        if address.startswith("127."):
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return command, defaults | owned_environment()
 
 

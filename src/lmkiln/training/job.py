@@ -24,6 +24,8 @@ class Job(BaseModel):
     # What an adapter names as its base.
     base_name: str = ""
     base_revision: str | None = None
+    # On every host but the first.
+    assists: bool = False
     # How often memory has run out.
     halvings: int = 0
 

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from threading import Event as Flag
 
 import torch
 
 from lmkiln.training.checkpoints import Standing, Weights, copy_weights, resume, save_checkpoint
 from lmkiln.training.events import Events
+from lmkiln.training.kept import Keeper
 from lmkiln.training.meter import Meter
 from lmkiln.training.pace import Pace
 from lmkiln.training.review import Review
@@ -31,10 +33,16 @@ class Loop:
         self.standing.history = events.history
         self.meter = Meter(trainer, self.standing, events)
         self.pace = Pace(events, trainer.plan.steps, self.standing.seconds)
+        self.keeper = Keeper(trainer.job.key, events.note)
         self.saved_at = time.monotonic()
 
     def run(self) -> tuple[Standing, Weights]:
         """Gives how the run ended, and the weights that scored best."""
+        with closing(self.keeper):
+            self._take_steps()
+        return self.standing, self.best
+
+    def _take_steps(self) -> None:
         plan, standing = self.trainer.plan, self.standing
         next_reading = standing.step + 1
         self.meter.restart_clock()
@@ -47,7 +55,6 @@ class Loop:
                 next_reading = standing.step + self._pause(review_due, save_due)
             if self._is_finished():
                 break
-        return standing, self.best
 
     def _pause(self, review_due: bool, save_due: bool) -> int:
         """All that happens between steps. Gives the number of steps until the next pause."""
@@ -93,7 +100,7 @@ class Loop:
 
     def _save(self) -> None:
         if self.standing.step:
-            save_checkpoint(self.trainer, self.standing, self.best)
+            save_checkpoint(self.trainer, self.standing, self.best, self.keeper)
         self.saved_at = time.monotonic()
 
 

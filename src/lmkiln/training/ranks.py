@@ -26,8 +26,13 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """Whether this rank reports and saves. One on each host does, since each has a store of its own."""
+        """Whether this rank reports. One on each host does."""
         return self.accelerator.is_local_main_process
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank saves. Only one of all does."""
+        return self.rank == 0
 
     def wrap(self, loss: SummedLoss, sharding: str) -> torch.nn.Module:
         if self.count == 1:

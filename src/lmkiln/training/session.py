@@ -7,10 +7,11 @@ from lmkiln.corpus.tokens import Tokens, open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Counts
 from lmkiln.store.folder import open_store
+from lmkiln.store.room import needing_room
 from lmkiln.training.events import Events
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.job import Job, Plan
-from lmkiln.training.kept import forget_checkpoints
+from lmkiln.training.kept import remove_checkpoints
 from lmkiln.training.loop import Loop
 from lmkiln.training.pace import expectation
 from lmkiln.training.planning import make_plan, with_steps
@@ -22,22 +23,23 @@ from lmkiln.training.trainer import Trainer
 
 
 def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
-    if not (artifact := open_store().find(*job.tokens)):
+    with needing_room(open_store().root):
+        return _run_job(job, ranks, events, stop_asked)
+
+
+def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
+    if not (artifact := open_store().local.find(*job.tokens)):
         raise KilnError("The tokens have gone from the store, or are damaged. Run the same command again.")
     tokens, holdout = open_tokens(artifact, "train"), open_tokens(artifact, "holdout")
     if len(set(ranks.from_each(job.key))) > 1:
         raise KilnError("The hosts differ in their data or their recipe. Give all of them the same.")
-    plan = ranks.from_first(_stored_plan(job)) or ranks.from_first(_new_plan(job, tokens, ranks, events))
-    if ranks.leads:
-        _store_plan(job, plan)
-    ranks.wait_for_all()
+    plan = _agreed_plan(job, tokens, ranks, events)
     trainer = Trainer(job, plan, tokens, ranks)
     loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
     _announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
-    # While they are together, transformers saves only on the first host.
     ranks.part()
-    if ranks.leads:
+    if ranks.is_first:
         save_model(trainer.model, best, job, plan, tokens)
     return {
         "plan": plan.model_dump(),
@@ -50,6 +52,21 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
         "tokens_per_second": standing.tokens / standing.seconds,
         "history": standing.history,
     }
+
+
+def _agreed_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
+    """Every rank reads it from the store, which shows that each could read a checkpoint too."""
+    if not ranks.from_first(ranks.is_first and _stored_plan(job) is not None):
+        made = _new_plan(job, tokens, ranks, events)
+        if ranks.is_first:
+            _store_plan(job, made)
+        ranks.wait_for_all()
+    plans = ranks.from_each(_stored_plan(job))
+    if not plans[0] or any(plan != plans[0] for plan in plans):
+        raise KilnError(
+            "The hosts do not share a store. Set LMKILN_STORE to one bucket or shared folder on all of them."
+        )
+    return plans[0]
 
 
 def _stored_plan(job: Job) -> Plan | None:
@@ -68,13 +85,12 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
 
 def _store_plan(job: Job, plan: Plan) -> None:
     def write(out: Path) -> Counts:
+        # Checkpoints that followed another plan would not continue this one.
+        remove_checkpoints(job.key)
         (out / "plan.json").write_text(plan.model_dump_json(indent=1))
         return {}
 
-    if _stored_plan(job) != plan:
-        # Checkpoints that followed another plan would not continue this one.
-        forget_checkpoints(job.key)
-        open_store().find_or_build("job", job.key, job.inputs, write)
+    open_store().find_or_build("job", job.key, job.inputs, write)
 
 
 def _announce(trainer: Trainer, events: Events, step: int) -> None:
@@ -106,7 +122,7 @@ def _announce(trainer: Trainer, events: Events, step: int) -> None:
     if data.too_long:
         events.note(
             f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
-            f"token. model.context_length={data.tokens.lengths.max() - 1} would hold them all."
+            f"token. model.context_length={data.tokens.longest - 1} would hold them all."
         )
     if trainer.compiled:
         events.note(

@@ -9,8 +9,10 @@ from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.training import Execution, Learning
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
+from lmkiln.training.hosts import wait_for_first_host
 from lmkiln.training.job import Job
 from lmkiln.training.launcher import Listener, launch
 from lmkiln.training.watching import watching
@@ -37,11 +39,38 @@ def trained_weights(
     *,
     out: Path,
 ) -> Counts:
+    around = surroundings.value
+    job = _job(tokens, tokenizer, pretrained, model, train, around, out)
+    with watching(around.listen) as listen:
+        return launch(job, listen)
+
+
+def assist_training(
+    tokens: Artifact, tokenizer: Artifact, pretrained: Repo | None, model: Shape, train: Learning, around: Surroundings
+) -> tuple[Counts, bool]:
+    """Lends this host's ranks to the first host. Gives the stage's counts, and whether it was built before."""
+    store = open_store()
+    with store.scratch() as unused:
+        job = _job(tokens, tokenizer, pretrained, model, train, around, unused).model_copy(update={"assists": True})
+        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, around.key)):
+            return built.counts, True
+        with watching(around.listen) as listen:
+            return launch(job, listen), False
+
+
+def _job(
+    tokens: Artifact,
+    tokenizer: Artifact,
+    pretrained: Repo | None,
+    model: Shape,
+    train: Learning,
+    around: Surroundings,
+    out: Path,
+) -> Job:
     from lmkiln.corpus.tokens import require_holdout
 
     require_holdout(tokens)
-    around = surroundings.value
-    job = Job(
+    return Job(
         key=around.key,
         inputs={"tokens": tokens.checksum, "tokenizer": tokenizer.checksum},
         tokens=(tokens.stage, tokens.key),
@@ -55,5 +84,3 @@ def trained_weights(
         base_name=(pretrained.name if pretrained.commit else Path(pretrained.name).name) if pretrained else "",
         base_revision=pretrained.commit if pretrained else None,
     )
-    with watching(around.listen) as listen:
-        return launch(job, listen)

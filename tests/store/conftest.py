@@ -1,0 +1,1 @@
+from tests.s3_stand_in import bucket, s3  # noqa: F401
