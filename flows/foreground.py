@@ -3,22 +3,38 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
+from httpx import TransportError
 from prefect import Flow
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from lmkiln.errors import KilnError
+from lmkiln.redaction import redacted_values
+
 
 def run_here(flow: Flow[..., Any], api: str, parameters: dict[str, Any]) -> Any:
     with temporary_settings({PREFECT_API_URL: api}), _prefect_off_the_terminal():
         try:
-            return flow(**parameters)
+            return _storing_no_secret(flow)(**parameters)
+        except TransportError as error:
+            raise KilnError(
+                f"The Prefect server at {api} does not answer. Start it, and the same command resumes."
+            ) from error
         finally:
             # Task states and log lines travel in the background, and the server may be about to stop.
             EventsWorker.drain_all()
             APILogWorker.drain_all()
+
+
+def _storing_no_secret(flow: Flow[..., Any]) -> Flow[..., Any]:
+    """The flow gets its parameters as they are, and the server as they may be shown."""
+    careful = copy(flow)
+    careful.serialize_parameters = lambda parameters: redacted_values(flow.serialize_parameters(parameters))  # type: ignore[method-assign]
+    return careful
 
 
 @contextmanager

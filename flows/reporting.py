@@ -1,20 +1,21 @@
-"""Shows a flow's log lines, progress and mistakes in Prefect: its UI, and the terminal of `--watch`."""
+"""Shows a flow's log lines and how it ended in Prefect: its UI, and the terminal of `--watch`."""
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec
-from uuid import UUID
 
-from httpx import HTTPError
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
+from prefect.states import Cancelled
 from rich.markup import escape
 
 from lmkiln.errors import KilnError
-from lmkiln.progress import Progress, showing_progress, throttled
+from lmkiln.flows.aftermath import announce_failure
+from lmkiln.flows.progress_artifacts import showing_progress_in_prefect
+from lmkiln.flows.supervision import supervised
+from lmkiln.redaction import redact_record, redacting_logs
 from lmkiln.tasks.stage_task import failed
 
 log = logging.getLogger(__name__)
@@ -22,25 +23,33 @@ P = ParamSpec("P")
 
 
 def reported(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Goes under @flow. A user's mistake ends the run as Failed, with its message and no traceback."""
+    """Goes under @flow. A user's mistake ends the run as Failed with no traceback, and Ctrl-C as Cancelled."""
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> Any:
-        for name in ("prefect.flow_runs", "prefect.task_runs"):
+        for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
             logging.getLogger(name).addFilter(_fit_for_watching)
-        with _sending_logs(), showing_progress(throttled(_ProgressArtifacts().show, first_after=5, every=10)):
+        with supervised(), redacting_logs(), _sending_logs(), showing_progress_in_prefect():
             try:
                 return function(*args, **kwargs)
-            except KilnError as error:
-                log.error("%s", error, extra={"only_for_prefect": True})
-                return failed(error)
+            except KeyboardInterrupt as interrupt:
+                return Cancelled(message="It was stopped by hand. The same command resumes it.", data=interrupt)
+            except Exception as error:
+                return _failure(error)
 
     return run
 
 
+def _failure(error: Exception) -> Any:
+    log.error("%s", error, exc_info=not isinstance(error, KilnError), extra={"only_for_prefect": True})
+    state = failed(error)
+    announce_failure(flow_run.id, state.message)
+    return state
+
+
 def _fit_for_watching(record: logging.LogRecord) -> bool:
     """For Prefect's own lines, which quote our errors. It stays on, since the last come after the flow has returned."""
-    record.msg, record.args = escape(record.getMessage()), ()
+    record.msg = escape(redact_record(record).getMessage())
     # For a task that returned a failed state, it logs a traceback of no exception at all.
     return not (record.exc_info and isinstance(record.exc_info[1], KilnError | None))
 
@@ -69,23 +78,3 @@ def _sending_logs() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(sender)
-
-
-class _ProgressArtifacts:
-    def __init__(self) -> None:
-        self.ids: dict[Progress, UUID] = {}
-        self.log_now_and_then = throttled(self._log, first_after=0, every=30)
-
-    def show(self, work: Progress) -> None:
-        self.log_now_and_then(work)
-        description = f"{work.title}: {work.summary()}"
-        # The work matters more than its display.
-        with suppress(HTTPError):
-            if work in self.ids:
-                update_progress_artifact(self.ids[work], 100 * work.fraction, description)
-            else:
-                self.ids[work] = create_progress_artifact(100 * work.fraction, description=description)  # type: ignore[assignment]
-
-    def _log(self, work: Progress) -> None:
-        if not work.closed:
-            log.info("%s: %s", work.title, work.summary(), extra={"only_for_prefect": True})

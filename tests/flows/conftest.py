@@ -1,12 +1,16 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
+import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -23,11 +27,27 @@ class Project:
     environment: dict
 
     def shell(self, script, check=True, activated=True):
-        path = f"{self.folder}/.venv/bin:" * activated + "/usr/bin:/bin"
-        options = {"cwd": self.folder, "env": self.environment | {"PATH": path}, "text": True, "timeout": 600}
-        done = subprocess.run(["bash", "-ec", script], capture_output=True, stdin=subprocess.DEVNULL, **options)
+        done = subprocess.run(["bash", "-ec", script], capture_output=True, timeout=600, **self._options(activated))
         assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done
+
+    def start(self, command, log):
+        """As a terminal starts it: in a process group of its own, and not deaf to Ctrl-C as a background job is."""
+        with log.open("w") as output:
+            arguments = ["bash", "-c", f"exec {command}"]
+            terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+            return psutil.Popen(arguments, stdout=output, stderr=output, **terminal, **self._options(True))
+
+    def service(self, name):
+        return psutil.Process(int((self.folder / f".lmkiln/services/{name}.pid").read_text()))
+
+    @staticmethod
+    def wait_for(condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"Still not so after {seconds} s."
+            time.sleep(0.2)
+        return value
 
     def json(self, script):
         return json.loads(self.shell(f"{script} --json").stdout)
@@ -38,6 +58,10 @@ class Project:
             with suppress(psutil.Error, OSError):
                 found += [process] * (process.environ().get("HOME") == self.environment["HOME"])
         return found
+
+    def _options(self, activated):
+        path = f"{self.folder}/.venv/bin:" * activated + "/usr/bin:/bin"
+        return {"cwd": self.folder, "env": self.environment | {"PATH": path}, "text": True, "stdin": subprocess.DEVNULL}
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +75,18 @@ def project(tmp_path_factory):
     (folder / ".lmkiln/services/mlflow.port").write_text(str(free_port()))
     # The Hub is a closed port on this machine.
     environment = {"HOME": str(user_home), "LANG": "C.UTF-8", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    project = Project(folder, environment | {name: value for name, value in os.environ.items() if "BLAS" in name})
+    kept = {name: value for name, value in os.environ.items() if "BLAS" in name or name == "PYTHONPATH"}
+    project = Project(folder, environment | kept)
     project.shell(
         "git init -q && git add prefect.yaml && git -c user.name=test -c user.email=test@localhost commit -qm x"
     )
     yield project
     project.shell("lmkiln down")
+
+
+@pytest.fixture(scope="module")
+def prefect(project):
+    """A client of the project's server, with no help from Prefect's own."""
+    api = tomllib.loads((project.folder / "prefect.toml").read_text())["api"]["url"]
+    with httpx.Client(base_url=api, trust_env=False, timeout=60) as client:
+        yield client

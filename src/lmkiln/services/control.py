@@ -1,6 +1,8 @@
 """up, status and down."""
 
 import logging
+import os
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from filelock import FileLock
 from lmkiln.errors import KilnError
 from lmkiln.home import project_folder
 from lmkiln.services import addresses, mlflow_server, prefect_server, worker
+from lmkiln.services.credentials import differing_credentials
 from lmkiln.services.mlflow_server import MLFLOW
 from lmkiln.services.prefect_server import PREFECT
 from lmkiln.services.processes import Service
+from lmkiln.services.run_records import AFTERMATH, lost_records
 from lmkiln.services.worker import WORKER
 from lmkiln.sources.urls import without_secrets
 
@@ -37,6 +41,10 @@ def up(prefect_port: int | None = None, mlflow_port: int | None = None) -> list[
         except BaseException:
             _stop(started)
             raise
+    if any(lost_records()):
+        subprocess.run(AFTERMATH, env=os.environ | worker.prefect_environment(project), capture_output=True)
+    if (process := WORKER.process) and (difference := differing_credentials(process.environ())):
+        log.warning("%s", difference)
     return started
 
 
@@ -107,14 +115,15 @@ def _start(project: Path, services: list[Service]) -> None:
     with ExitStack() as locks:
         if MLFLOW in services:
             locks.enter_context(mlflow_server.migration_lock())
-            MLFLOW.start(mlflow_server.server_command(), mlflow_server.SERVER_SETTINGS, project)
+            mlflow_server.start_mlflow(project)
         if PREFECT in services:
             locks.enter_context(prefect_server.migration_lock())
-            command = [*worker.PREFECT_COMMAND, *prefect_server.server_arguments(api)]
-            PREFECT.start(command, prefect_server.server_settings(api), project)
+            prefect_server.start_prefect(project)
         if PREFECT in _own_services():
             PREFECT.wait_until(lambda: prefect_server.is_healthy(api))
         if WORKER in services:
+            # The runs of one that was killed may still be saving.
+            WORKER.stop()
             worker.start_worker(project)
         WORKER.wait_until(worker.has_started)
         worker.apply_deployments(project)

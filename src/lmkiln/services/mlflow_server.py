@@ -1,13 +1,12 @@
 """The project's own MLflow: a SQLite file and a folder, and the server that shows them."""
 
 import os
-import sys
 from pathlib import Path
 
 from filelock import FileLock
 
 from lmkiln.home import home_folder
-from lmkiln.services.addresses import HOST, mlflow_ui, port_of
+from lmkiln.services.addresses import mlflow_ui, port_of
 from lmkiln.services.processes import Service, answers
 
 MLFLOW = Service("mlflow")
@@ -38,16 +37,8 @@ def migration_lock() -> FileLock:
     return FileLock(_folder() / "migration.lock")
 
 
-def server_command() -> list[str]:
-    stores = [
-        "--backend-store-uri",
-        _database(),
-        "--default-artifact-root",
-        str(artifact_root()),
-        "--no-serve-artifacts",
-    ]
-    address = ["--host", HOST, "--port", str(port_of(mlflow_ui()))]
-    return [sys.executable, "-P", "-m", "mlflow", "server", *stores, *address, "--workers", "1"]
+def start_mlflow(project: Path) -> None:
+    MLFLOW.start(SERVER_SETTINGS, project, str(port_of(mlflow_ui())), _database(), str(artifact_root()))
 
 
 def _folder() -> Path:

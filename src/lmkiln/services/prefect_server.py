@@ -1,16 +1,17 @@
 """The project's own Prefect server: in the background, or for the length of one run."""
 
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from filelock import FileLock
 
+from lmkiln.env_file import load_env_file
 from lmkiln.home import home_folder
 from lmkiln.lifeline import owned_environment
 from lmkiln.services.addresses import HOST, free_port, port_of, prefect_api, prefect_is_external, services_folder
-from lmkiln.services.processes import Service, answers, wait_until
+from lmkiln.services.processes import SERVING, Service, answers, wait_until
 
 PREFECT = Service("prefect")
 # A server for one run must start no scheduled work, and nobody will open its pages.
@@ -19,6 +20,16 @@ FOR_ONE_RUN = {
     "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
 }
+# By default these ask the database every five seconds, for what can wait a minute.
+SELDOM = dict.fromkeys(
+    (
+        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_LOOP_SECONDS",
+        "PREFECT_SERVER_SERVICES_CLEANUP_RECONCILER_LOOP_SECONDS",
+        "PREFECT_SERVER_SERVICES_LATE_RUNS_LOOP_SECONDS",
+        "PREFECT_SERVER_SERVICES_FOREMAN_LOOP_SECONDS",
+    ),
+    "60",
+) | {"PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT1M"}
 
 
 def client_settings(api: str) -> dict[str, str]:
@@ -29,21 +40,23 @@ def client_settings(api: str) -> dict[str, str]:
 
 
 def server_settings(api: str) -> dict[str, str]:
-    return client_settings(api) | {
-        # By default any web page could start runs.
-        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{port_of(api)},http://localhost:{port_of(api)}",
-        # Without these, `--watch` shows states but no log lines.
-        "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
-        "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
-        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
-        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-        # Task runs are written at once, so that none is lost when the server stops.
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
-    }
+    return (
+        client_settings(api)
+        | SELDOM
+        | {
+            # Without these, `--watch` shows states but no log lines.
+            "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
+            "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
+            "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            # Task runs are written at once, so that none is lost when the server stops.
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
+        }
+    )
 
 
-def server_arguments(api: str) -> list[str]:
-    return ["--no-prompt", "server", "start", "--host", HOST, "--port", str(port_of(api))]
+def start_prefect(project: Path) -> None:
+    PREFECT.start(server_settings(prefect_api()), project, str(port_of(prefect_api())))
 
 
 def is_healthy(api: str) -> bool:
@@ -58,11 +71,13 @@ def migration_lock() -> FileLock:
 @contextmanager
 def server_for_a_run() -> Iterator[Callable[[], str]]:
     """Gives a function that waits for the address. The caller can do its slow imports before calling it."""
+    # A notebook may have imported lmkiln long ago.
+    load_env_file()
     if prefect_is_external() or (PREFECT.process and is_healthy(prefect_api())):
         yield prefect_api
         return
     api, log = f"http://{HOST}:{free_port()}/api", services_folder() / "prefect-for-one-run.log"
-    command = [sys.executable, "-P", "-m", "lmkiln.services.owned_prefect", *server_arguments(api)]
+    command = [*SERVING, "prefect_for_one_run", str(port_of(api))]
     environment = owned_environment(**server_settings(api), **FOR_ONE_RUN)
     with ExitStack() as starting, log.open("w") as output:
         starting.enter_context(migration_lock())

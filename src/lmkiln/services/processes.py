@@ -1,8 +1,8 @@
 """Background processes that outlive the command that starts them, and are found again to be stopped."""
 
 import os
-import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
+from lmkiln.env_file import shell_environment
 from lmkiln.errors import KilnError
 from lmkiln.lifeline import is_alive
 from lmkiln.services.addresses import services_folder
@@ -19,7 +20,9 @@ from lmkiln.services.addresses import services_folder
 # Every descendant inherits this, so one that has lost its parent or left its group is still found.
 MARK = "LMKILN_SERVICE"
 SECONDS_TO_START = 180
-SECONDS_TO_STOP = 30
+# A run saves a checkpoint, and then its states are made true.
+SECONDS_TO_STOP = 60
+SERVING = [sys.executable, "-P", "-m", "lmkiln.services.serving"]
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,21 @@ class Service:
                 return process
         return None
 
-    def start(self, command: list[str], settings: dict[str, str], folder: Path) -> None:
-        environment = os.environ | settings | {MARK: str(self._record), "PWD": str(folder)}
+    def start(self, settings: dict[str, str], folder: Path, *arguments: str) -> None:
+        """What .env holds is not handed down, so that a line taken out of it is gone."""
+        environment = shell_environment() | settings | {MARK: str(self._record), "PWD": str(folder)}
+        # What the last one said before it died may be wanted.
+        with suppress(FileNotFoundError):
+            self.log.replace(self.log.with_suffix(".previous.log"))
         with self.log.open("w") as log:
             child = subprocess.Popen(
-                command,
+                [*SERVING, self.name, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=environment,
                 cwd=folder,
                 start_new_session=True,
-                # A shell's background job ignores SIGINT, and the worker stops by sending itself that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self._record.write_text(str(child.pid))
 
@@ -59,12 +64,17 @@ class Service:
         wait_until(is_ready, lambda: self.process is not None, self.name, self.log)
 
     def stop(self) -> bool:
-        """Ask, then insist. Says whether anything was running."""
-        family = [process for process in psutil.process_iter() if self._owns(process)]
-        _signal_and_wait(family, psutil.Process.terminate, SECONDS_TO_STOP)
-        _signal_and_wait([process for process in psutil.process_iter() if self._owns(process)], psutil.Process.kill, 5)
+        """Ask the service, which stops its own children, and then insist. Says whether anything was running."""
+        family, main = self._family(), self.process
+        _signal([main] if main else [], psutil.Process.terminate)
+        _wait(family, SECONDS_TO_STOP)
+        _signal(left := self._family(), psutil.Process.kill)
+        _wait(left, 5)
         self._record.unlink(missing_ok=True)
         return bool(family)
+
+    def _family(self) -> list[psutil.Process]:
+        return [process for process in psutil.process_iter() if self._owns(process)]
 
     @property
     def _record(self) -> Path:
@@ -95,10 +105,13 @@ def answers(url: str) -> bool:
     return True
 
 
-def _signal_and_wait(processes: list[psutil.Process], send: Callable[[psutil.Process], None], seconds: float) -> None:
+def _signal(processes: list[psutil.Process], send: Callable[[psutil.Process], None]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             send(process)
+
+
+def _wait(processes: list[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -13,6 +13,9 @@ from lmkiln.services.processes import Service
 
 WORKER = Service("worker")
 POOL = "lmkiln"
+# Variables of the worker's process: its id, for its runs; and that the server is the project's own.
+WORKER_PID = "LMKILN_WORKER_PID"
+SOLE_WORKER = "LMKILN_SOLE_WORKER"
 PREFECT_COMMAND = [sys.executable, "-P", "-m", "prefect"]
 
 
@@ -25,9 +28,7 @@ def prefect_environment(project: Path) -> dict[str, str]:
 
 def start_worker(project: Path) -> None:
     """It creates its pool if there is none."""
-    command = [*PREFECT_COMMAND, "--no-prompt", "worker", "start", "--pool", POOL, "--type", "process"]
-    # By default a run waits up to ten seconds to be noticed.
-    WORKER.start(command, {"PREFECT_WORKER_QUERY_SECONDS": "1"} | prefect_environment(project), project)
+    WORKER.start({SOLE_WORKER: "" if prefect_is_external() else "1"} | prefect_environment(project), project)
 
 
 def has_started() -> bool:

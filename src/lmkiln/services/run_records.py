@@ -1,0 +1,57 @@
+"""Which flow runs of this home are alive. Each locks a file, and the system lets go of that however the run ends."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lmkiln.services.addresses import services_folder
+
+AFTERMATH = [sys.executable, "-P", "-m", "lmkiln.flows.aftermath"]
+# A shell costs nothing while it waits. Its input ends with no line in it when the run's process dies.
+UNLESS_TOLD = ["sh", "-c", 'read -r line || exec "$@"', "sh"]
+
+
+class RunRecord:
+    """If this is not closed as ended, a process that waits beside the run makes its states true."""
+
+    def __init__(self, run_id: str, api: str) -> None:
+        self.path = _folder() / run_id
+        # It gets its name only once it is locked.
+        self.file = (unnamed := self.path.with_suffix(".new")).open("w")
+        fcntl.flock(self.file, fcntl.LOCK_EX)
+        unnamed.rename(self.path)
+        with (services_folder() / "aftermath.log").open("a") as log:
+            self.waiting = subprocess.Popen(
+                [*UNLESS_TOLD, *AFTERMATH],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"PREFECT_API_URL": api},
+                start_new_session=True,
+            )
+
+    def close(self, ended: bool) -> None:
+        if ended:
+            self.path.unlink(missing_ok=True)
+        self.file.close()
+        self.waiting.communicate(b"ended\n" if ended else None)
+
+
+def lost_records() -> Iterator[Path]:
+    """Those of runs that died, each named by its id, and held while the caller deals with it."""
+    for path in _folder().iterdir():
+        with suppress(FileNotFoundError, BlockingIOError), path.open("r+") as file:
+            if not path.suffix:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if path.exists():
+                    yield path
+
+
+def _folder() -> Path:
+    folder = services_folder() / "runs"
+    folder.mkdir(exist_ok=True)
+    return folder

@@ -1,0 +1,64 @@
+"""A service's own process: `python -m lmkiln.services.serving NAME [ARGUMENT...]`."""
+
+import gc
+import sys
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lmkiln.lifeline import exit_with_owner
+from lmkiln.services.addresses import HOST
+from lmkiln.services.origins import App, for_own_pages
+
+# An open page holds a connection for good, which would keep a server from stopping.
+SECONDS_FOR_LAST_REQUESTS = 3
+
+
+def prefect(port: str) -> None:
+    from prefect.server.api import background_workers, server
+
+    # Its queue of chores is looked at eight times a second, which takes over 1% of a core, and has no setting.
+    calm = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=2))
+    background_workers.Worker = partial(background_workers.Worker, **calm)  # type: ignore[misc,assignment,arg-type]
+    _serve(server.create_app(final=True), port)
+
+
+def prefect_for_one_run(port: str) -> None:
+    exit_with_owner()
+    prefect(port)
+
+
+def mlflow(port: str, database: str, artifact_root: str) -> None:
+    """In one process. `mlflow server` keeps a second, as large, only to wait for this one."""
+    from mlflow.server.fastapi_app import create_fastapi_app
+    from mlflow.server.handlers import initialize_backend_stores
+
+    initialize_backend_stores(database, database, artifact_root)
+    # Its start-up work is for its assistant, and reaches for Docker.
+    _serve(create_fastapi_app(), port, lifespan="off")
+
+
+def worker() -> None:
+    from lmkiln.services.working import work
+
+    _start_collecting()
+    work()
+
+
+def _serve(app: App, port: str, **options: Any) -> None:
+    import uvicorn
+
+    _start_collecting()
+    options |= {"log_level": "warning", "timeout_graceful_shutdown": SECONDS_FOR_LAST_REQUESTS}
+    uvicorn.run(for_own_pages(app), host=HOST, port=int(port), **options)
+
+
+def _start_collecting() -> None:
+    gc.freeze()
+    gc.enable()
+
+
+if __name__ == "__main__":
+    # The collector would walk these large imports again and again while they load.
+    gc.disable()
+    {serve.__name__: serve for serve in (prefect, prefect_for_one_run, mlflow, worker)}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
