@@ -22,7 +22,10 @@ class Stream:
 class Prompted:
     """Example n is a prompt of n + 1, n words and the end token."""
 
-    prompted, lengths = True, np.arange(10) + 2
+    prompted = True
+
+    def count_longer(self, length):
+        return sum(number + 2 > length for number in range(10))
 
     def __len__(self):
         return 10

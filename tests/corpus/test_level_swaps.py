@@ -8,7 +8,7 @@ def test_each_level_takes_the_place_of_the_true_one(prepare, captions, condition
     rows = [row | {"kind": ["photo", "oil painting"][number % 2]} for number, row in enumerate(captions)]
     second = {"prompt.template": "{kind}, {sim}: {text}", "prompt.conditions.kind": {"column": "kind"}}
     prepared = prepare(rows, conditioned | second)
-    lowest = np.argsort(open_tokens(prepared.tokens, "holdout").hashes)[:7]
+    lowest = list(open_tokens(prepared.tokens, "holdout").by_hash())[:7]
     held_out, decode = prepared.examples("holdout"), prepared.encoder.decode
     swaps = list(level_swaps(prepared.documents, prepared.tokenizer.path, prepared.framing, 7))
     assert {swap.name: swap.levels for swap in swaps} == prepared.framing.levels

@@ -87,7 +87,7 @@ def test_ids_are_those_of_transformers_and_only_answers_are_learned(prepare, cha
         assert view["loss_mask"] == mask
     tokens = open_tokens(prepared.tokens, "train")
     assert tokens.prompted
-    assert tokens.text_bytes.tolist() == [len("".join(answers(row)).encode()) for row in rows]
+    assert list(map(tokens.text_bytes_of, range(len(tokens)))) == [len("".join(answers(row)).encode()) for row in rows]
     assert "Chats: loss falls on the answers" in prepared.report()
 
 

@@ -4,6 +4,7 @@ from itertools import groupby
 
 import psutil
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from lmkiln.corpus import preprocessing, signatures, tokenizing
 from lmkiln.corpus.tokens import open_tokens
@@ -65,7 +66,7 @@ def test_passages_join_up_to_the_ids_of_the_uncut_text(prepare, book, request, t
         stream = [token for run_side, ids in expected if run_side == side for token in ids]
         assert tokens.stream(0, tokens.stream_length).tolist() == stream
         assert [token for view in shown if view["split"] == side for token in view["ids"]] == stream
-        assert tokens.text_bytes.sum() == sum(len(text.encode()) for run_side, text in runs if run_side == side)
+        assert tokens.total_text_bytes == sum(len(text.encode()) for run_side, text in runs if run_side == side)
 
 
 def test_a_token_that_starts_and_ends_documents_stands_once_between_them(prepare, llama_like, tmp_path):
@@ -76,7 +77,7 @@ def test_a_token_that_starts_and_ends_documents_stands_once_between_them(prepare
     assert prepared.views(with_tokens=True)[0]["loss_mask"] == [0, 1, 1]
 
 
-def test_the_stream_and_the_examples_reach_across_shards(prepare, sentences, small_reads):
+def test_the_stream_and_the_examples_reach_across_shards(prepare, sentences, small_reads, monkeypatch):
     small_reads(2000, range_bytes=5000)
     prepared = prepare(sentences(600))
     tokens, reference = open_tokens(prepared.tokens, "train"), prepared.reference
@@ -84,8 +85,11 @@ def test_the_stream_and_the_examples_reach_across_shards(prepare, sentences, sma
     expected = [[*reference.encode(text).ids, END] for text in prepared.texts("train")]
     stream = [token for ids in expected for token in ids]
     assert [ids for ids, _ in prepared.examples("train")] == expected
-    assert tokens.lengths.tolist() == list(map(len, expected))
-    assert len(set(tokens.hashes.tolist())) == len(expected)
+    assert tokens.longest == max(map(len, expected))
+    assert tokens.count_longer(tokens.longest - 3) == sum(len(ids) > tokens.longest - 3 for ids in expected)
+    monkeypatch.setattr("lmkiln.corpus.tokens.FIRST_SORTED", 5)
+    hashes = [xxh3_64_intdigest(text.encode()) for text in prepared.texts("train")]
+    assert list(tokens.by_hash()) == sorted(range(len(hashes)), key=hashes.__getitem__)
     for start in range(0, len(stream) + 500, 997):
         assert tokens.stream(start, start + 3000).tolist() == stream[start : start + 3000]
     assert psutil.Process().num_fds() <= open_files
@@ -112,7 +116,7 @@ def test_the_distinct_token_filter_judges_whole_documents(prepare, sentences, bo
     assert "".join(prepared.texts()) == book(300)
     assert prepared.tokens.counts["dropped"]["under data.min_unique_tokens"]["count"] == 4
     assert prepare(rows, {"data.min_unique_tokens": 4}).tokens.counts["documents"] == 3
-    kept = sum(open_tokens(prepared.tokens, side).text_bytes.sum() for side in ("train", "holdout"))
+    kept = sum(open_tokens(prepared.tokens, side).total_text_bytes for side in ("train", "holdout"))
     assert kept == len(book(300).encode())
 
 
@@ -152,5 +156,5 @@ def test_other_output_needs_another_version(prepare, captions, conditioned, book
     documents = value_checksum([[run.views(), run.documents.counts | {"reading": None}] for run in runs])
     files = [path for run in runs for part in (run.tokens, *run.tokens.parts) for path in sorted(part.path.iterdir())]
     tokens = value_checksum([list(map(read_checksum, files)), [run.tokens.counts for run in runs]])
-    assert (preprocessing.VERSION, signatures.sign_shard.version, documents[:12]) == (2, 1, "1e20b87f3fcf")
-    assert (tokenizing.VERSION, tokens[:12]) == (2, "02d0a9e4fe4d")
+    assert (preprocessing.VERSION, signatures.sign_shard.version, documents[:12]) == (3, 2, "1e20b87f3fcf")
+    assert (tokenizing.VERSION, tokens[:12]) == (3, "9e715b0fdcab")

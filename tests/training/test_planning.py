@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -19,7 +18,7 @@ class Corpus:
     prompted, vocab_size = False, 8192
 
     def __init__(self, size):
-        self.stream_length, self.lengths = int(size), np.array([int(size)])
+        self.stream_length = int(size)
 
 
 def plan_for(make_job, size, hardware, overrides=None):

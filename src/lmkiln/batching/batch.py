@@ -18,6 +18,12 @@ class Targets:
     starts: np.ndarray  # each place's first target; on the host, so that slicing by it never waits for a GPU
 
     @classmethod
+    def one_each(cls, places: np.ndarray, ids: np.ndarray) -> Self:
+        """For places that are distinct and ascending, and so need no sorting."""
+        starts = np.arange(len(places) + 1)
+        return cls(*map(long_tensor, (places, np.ones_like(places), starts[:-1], ids)), starts)
+
+    @classmethod
     def at(cls, places: np.ndarray, ids: np.ndarray) -> Self:
         order = np.lexsort((ids, places))
         distinct, counts = np.unique(places, return_counts=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -39,14 +40,13 @@ class Examples:
         return len(self.inputs)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        inputs = self.inputs[rows]
-        width = (inputs >= 0).sum(axis=1).max(initial=1)
-        return type(self)(inputs[:, :width], self.targets[rows][:, :width])
+        width = self.lengths[rows].max(initial=1)
+        return type(self)(self.inputs[rows, :width], self.targets[rows, :width])
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         return (self.inputs >= 0).sum(axis=1)
 
     @property
     def supervised(self) -> int:
-        return int((self.targets >= 0).sum())
+        return int(np.count_nonzero(self.targets >= 0))

@@ -20,9 +20,9 @@ class Layout:
 
     def micro_batches(self, examples: Examples, rank: int = 0, ranks: int = 1) -> list[Batch]:
         """Every rank gets equally many, and at least one: ranks wait for each other inside a pass."""
-        useful = examples[examples.lengths > 0]
+        useful = examples if examples.lengths.all() else examples[examples.lengths > 0]
         groups = self._tree_groups(useful, ranks) if self.share_prefixes else self._row_groups(useful, ranks)
-        groups += [useful[:0]] * (_round_up(max(len(groups), 1), ranks) - len(groups))
+        groups += (useful[:0] for _ in range(len(groups), _round_up(max(len(groups), 1), ranks)))
         return [
             tree_batch(group) if self.share_prefixes and len(group) else self._row_batch(group)
             for group in groups[rank::ranks]
@@ -44,7 +44,7 @@ class Layout:
         order = np.argsort(-widths, kind="stable")
         most_rows, groups, start = -(-len(order) // ranks), [], 0
         while start < len(order):
-            rows = int(np.clip(self.micro_batch_tokens // widths[order[start]], 1, most_rows))
+            rows = min(max(self.micro_batch_tokens // int(widths[order[start]]), 1), most_rows)
             groups.append(examples[order[start : start + rows]])
             start += rows
         return groups
@@ -53,9 +53,11 @@ class Layout:
         """Padding lies to the right of all that is scored, so a causal model needs no mask for it."""
         rows, width = examples.inputs.shape
         ids = np.zeros((max(rows, 1), _round_up(width, self.row_multiple)), np.int64)
-        ids[:rows, :width] = examples.inputs.clip(min=0)
-        row, column = np.nonzero(examples.targets >= 0)
-        return Batch(long_tensor(ids), Targets.at(row * ids.shape[1] + column, examples.targets[row, column]))
+        ids[:rows, :width] = np.maximum(examples.inputs, 0)
+        learned = np.zeros(ids.shape, bool)
+        learned[:rows, :width] = examples.targets >= 0
+        targets = examples.targets[learned[:rows, :width]]
+        return Batch(long_tensor(ids), Targets.one_each(np.flatnonzero(learned), targets))
 
 
 def _round_up(value: Any, multiple: int) -> Any:

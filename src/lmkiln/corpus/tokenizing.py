@@ -20,7 +20,8 @@ from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.stage import stage
 from lmkiln.tokenizer.encoder import load_encoder
 
-VERSION = 2
+VERSION = 3
+UNITS = ("examples", "tokens", "text_bytes")
 
 
 @stage("tokenize", VERSION)
@@ -33,6 +34,7 @@ def tokenize(
     shards = map_shards(tokenize_shard, calls, "Tokenizing", runs_python=framing.is_chat)
     earlier = {name: documents.counts[name] for name in ("documents_in", "dropped")}
     counts = sum_counts([earlier, *(shard.counts for shard in shards)])
+    counts["longest"] = {side: max(shard.counts["longest"][side] for shard in shards) for side in SIDES}
     refuse_empty_side(counts, "tokens", own_holdout="source" in framing.holdout)
     framing.save(out)
     counts |= {
@@ -52,7 +54,8 @@ def tokenize(
 @stage("tokenize-shard", VERSION)
 def tokenize_shard(part: Part, tokenizer: Artifact, framing: Framing, min_unique_tokens: int, *, out: Path) -> Counts:
     encoder = load_encoder(tokenizer.path)
-    counts = {"documents": 0} | {f"{side}_{unit}": 0 for side in SIDES for unit in ("examples", "tokens")}
+    counts: Counts = {"documents": 0} | {f"{side}_{unit}": 0 for side in SIDES for unit in UNITS}
+    longest = dict.fromkeys(SIDES, 0)
     for batch in part.batches():
         examples = encode_examples(batch, run_starts(batch), encoder, framing, in_stream=True)
         kept = ~too_repetitive(batch, examples, min_unique_tokens)
@@ -61,11 +64,12 @@ def tokenize_shard(part: Part, tokenizer: Artifact, framing: Framing, min_unique
         for side in SIDES:
             chosen = kept & on_side(batch, side)[examples.first_rows] & (entries["length"] > 0)
             add_counts(counts, _append(out, side, keep_rows(examples.packed, chosen), entries[chosen], counts))
+            longest[side] = int(entries["length"][chosen].max(initial=longest[side]))
             if framing.is_chat:
                 with mask_file(out, side).open("ab") as masks:
                     masks.write(examples.loss_mask()[np.repeat(chosen, entries["length"])].data)
         batch_done(len(bytes_of(batch["text"])))
-    return counts
+    return counts | {"longest": longest}
 
 
 def _index_entries(batch: pa.RecordBatch, examples: Examples) -> np.ndarray:
@@ -81,4 +85,5 @@ def _append(folder: Path, side: Side, packed: pa.Array, entries: np.ndarray, so_
     with ids_file(folder, side).open("ab") as ids, index_file(folder, side).open("ab") as index:
         ids.write(bytes_of(packed).data)
         index.write(entries.tobytes())
-    return {f"{side}_examples": len(entries), f"{side}_tokens": entries["length"].sum()}
+    amounts = len(entries), entries["length"].sum(), entries["bytes"].sum()
+    return {f"{side}_{unit}": amount for unit, amount in zip(UNITS, amounts, strict=True)}

@@ -4,7 +4,8 @@ A chat has many spans with loss, so a third file holds a byte for each of its to
 """
 
 from bisect import bisect_right
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +21,7 @@ INDEX_ENTRY = np.dtype(
 )
 # Linux allows a process 65,530 maps.
 MAPPED_SHARDS = 8192
+FIRST_SORTED = 1 << 12
 
 
 def ids_file(folder: Path, side: Side) -> Path:
@@ -42,6 +44,8 @@ class Tokens:
         self.vocab_size: int = tokens.counts["vocab_size"]
         self.end_id: int = tokens.counts["end_id"]
         self.opening_id: int = tokens.counts["opening_id"]
+        self.longest: int = tokens.counts["longest"][side]
+        self.total_text_bytes: int = tokens.counts[f"{side}_text_bytes"]
         self._dtype, self._side = np.dtype(tokens.counts["dtype"]), side
         self._is_chat = tokens.counts["is_chat"]
         self._shards = [shard for shard in tokens.parts if shard.counts[f"{side}_examples"]]
@@ -53,17 +57,20 @@ class Tokens:
     def __len__(self) -> int:
         return self._first_examples[-1]
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return self._index_field("length").astype(np.int64)
+    def count_longer(self, length: int) -> int:
+        shards = (number for number, shard in enumerate(self._shards) if shard.counts["longest"][self._side] > length)
+        return sum(int((self._mapped(shard)[1]["length"] > length).sum()) for shard in shards)
 
-    @cached_property
-    def text_bytes(self) -> np.ndarray:
-        return self._index_field("bytes").astype(np.int64)
+    def by_hash(self) -> Iterator[int]:
+        """The examples' numbers, lowest hash first. Only about as many are sorted as are taken."""
+        given, wanted = 0, FIRST_SORTED
+        while given < len(self):
+            yield from self._lowest_hashes(wanted)[given:].tolist()
+            given, wanted = wanted, 16 * wanted
 
-    @cached_property
-    def hashes(self) -> np.ndarray:
-        return self._index_field("hash")
+    def text_bytes_of(self, index: int) -> int:
+        shard = bisect_right(self._first_examples, index) - 1
+        return int(self._mapped(shard)[1]["bytes"][index - self._first_examples[shard]])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and which of them carry loss."""
@@ -86,13 +93,20 @@ class Tokens:
             start += len(pieces[-1])
         return np.concatenate(pieces)
 
+    def _lowest_hashes(self, count: int) -> np.ndarray:
+        hashes, numbers = np.empty(0, np.uint64), np.empty(0, np.int64)
+        for shard, first in enumerate(self._first_examples[:-1]):
+            more = self._mapped(shard)[1]["hash"]
+            rivals = np.flatnonzero(more < hashes[-1]) if len(hashes) == count else np.arange(len(more))
+            hashes, numbers = np.append(hashes, more[rivals]), np.append(numbers, first + rivals)
+            lowest = np.argsort(hashes, kind="stable")[:count]
+            hashes, numbers = hashes[lowest], numbers[lowest]
+        return numbers
+
     def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         folder, side = self._shards[shard].path, self._side
         masks = _map_file(mask_file(folder, side), np.dtype(bool)) if self._is_chat else None
         return _map_file(ids_file(folder, side), self._dtype), _map_file(index_file(folder, side), INDEX_ENTRY), masks
-
-    def _index_field(self, name: str) -> np.ndarray:
-        return np.concatenate([self._mapped(shard)[1][name].copy() for shard in range(len(self._shards))])
 
 
 def require_holdout(tokens: Artifact) -> None:

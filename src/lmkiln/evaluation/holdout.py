@@ -29,9 +29,9 @@ def held_out_text(holdout: Tokens, context_length: int, most_bytes: int = SCORED
     """Those with the lowest hashes, so that the choice depends on neither the order nor the tokenizer."""
     windows: list[Example] = []
     text_bytes = 0.0
-    for number in np.argsort(holdout.hashes, kind="stable").tolist():
+    for number in holdout.by_hash():
         ids, loss_mask = holdout.example(number)
-        size = int(holdout.text_bytes[number])
+        size = holdout.text_bytes_of(number)
         # A whole book must not fill the sample alone.
         length = context_length + 1 if holdout.prompted else max(2, int(len(ids) * most_bytes / 8 / max(size, 1)))
         text_bytes += size * loss_mask[:length].sum() / loss_mask.sum()

@@ -1,9 +1,7 @@
 """The prompts that a run's samples are drawn from."""
 
-from itertools import product
+from itertools import islice, product
 from math import prod
-
-import numpy as np
 
 from lmkiln.corpus.tokens import Tokens
 
@@ -14,7 +12,7 @@ def held_out_prompts(holdout: Tokens, count: int) -> list[list[int]]:
     """What stands before the text in some held-out examples; for plain text, the start of a document."""
     if not holdout.prompted:
         return [[holdout.opening_id]] * count
-    examples = map(holdout.example, np.argsort(holdout.hashes)[:count].tolist())
+    examples = map(holdout.example, islice(holdout.by_hash(), count))
     return [ids[: loss_mask.argmax()].tolist() for ids, loss_mask in examples]
 
 

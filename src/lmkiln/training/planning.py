@@ -25,7 +25,7 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
     learning = job.learning
     shape = _pretrained_shape(job) if job.pretrained else _new_shape(job, tokens, hardware)
     data = TrainingSet(tokens, shape["context_length"])
-    example_tokens = float(tokens.lengths.sum()) / len(data)
+    example_tokens = tokens.stream_length / len(data)
     examples = _horizon_tokens(job, shape["depth"], tokens, hardware) / example_tokens
     batch_size = learning.batch_size or _batch_size(job, examples, example_tokens)
     steps = learning.steps or math.ceil(round(examples / batch_size, 6))
@@ -91,7 +91,7 @@ def _depth(job: Job, tokens: Tokens, hardware: Hardware) -> int:
 
     def is_fed(depth: int) -> bool:
         parameters = matrix_parameters(depth, tokens.vocab_size)
-        available = min(MOST_EPOCHS * int(tokens.lengths.sum()), flops / (6 * parameters))
+        available = min(MOST_EPOCHS * tokens.stream_length, flops / (6 * parameters))
         return available >= TOKENS_PER_PARAMETER / 4 * parameters
 
     return max(filter(is_fed, range(2, 65, 2)), default=2)
@@ -99,12 +99,12 @@ def _depth(job: Job, tokens: Tokens, hardware: Hardware) -> int:
 
 def _context_length(depth: int, tokens: Tokens) -> int:
     if tokens.prompted:
-        return min(2048, 1 << max(6, int(tokens.lengths.max()).bit_length()))
+        return min(2048, 1 << max(6, tokens.longest.bit_length()))
     return 256 if depth <= 6 else 512 if depth <= 8 else 1024 if depth <= 10 else 2048
 
 
 def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) -> float:
-    learning, corpus = job.learning, float(tokens.lengths.sum())
+    learning, corpus = job.learning, float(tokens.stream_length)
     if learning.epochs or job.pretrained:
         return (learning.epochs or FINE_TUNING["epochs"]) * corpus
     parameters = matrix_parameters(depth, tokens.vocab_size)

@@ -23,7 +23,7 @@ class Review:
     def __init__(self, trainer: Trainer, holdout: Tokens, events: Events) -> None:
         self.trainer, self.events = trainer, events
         plan, data = trainer.plan, trainer.data
-        bytes_between = plan.evaluate_every * plan.batch_size * float(data.tokens.text_bytes.sum()) / len(data)
+        bytes_between = plan.evaluate_every * plan.batch_size * data.tokens.total_text_bytes / len(data)
         scored_bytes = min(SCORED_BYTES, max(FEWEST_BYTES, int(SCORED_SHARE * bytes_between)))
         self.text = held_out_text(holdout, plan.context_length, scored_bytes)
         self.prompts = [prompt for prompt in held_out_prompts(holdout, 1) if len(prompt) < plan.context_length]
