@@ -10,6 +10,8 @@ def test_exact_keeps_the_first_of_each_text(prepare, sentences, small_reads):
     assert prepared.texts() == list(dict.fromkeys(rows))
     assert prepared.dropped() == {"exact duplicate": 900 - len(set(rows))}
     assert prepared.tokens.counts["documents"] == len(set(rows))
+    for side in ("train", "holdout"):
+        assert prepared.documents.counts[f"{side}_bytes"] == len("".join(prepared.texts(side)).encode())
     assert len(prepared.documents.parts) > 3
 
 

@@ -1,3 +1,4 @@
+from lmkiln.corpus.documents import Part
 from lmkiln.corpus.sampling import sample_texts
 
 
@@ -22,3 +23,18 @@ def test_a_small_corpus_is_given_whole_and_in_its_template(prepare, captions, co
 
 def test_one_uncut_book_is_sampled_in_passages(prepare, book):
     assert 50_000 < len("".join(sample(prepare(book(12_000), holdout=["x"]), 100_000)).encode()) < 140_000
+
+
+def test_of_many_shards_only_some_are_read_for_a_sample_of_the_same_size(prepare, sentences, small_reads, monkeypatch):
+    small_reads(5000, range_bytes=10_000)
+    monkeypatch.setattr("lmkiln.corpus.sampling.FEWEST_SHARDS", 5)
+    monkeypatch.setattr("lmkiln.corpus.sampling.FEWEST_SAMPLES", 1)
+    prepared = prepare(sentences(4000))
+    chosen = set(sample(prepared, 20_000))
+    assert 16_000 < len("".join(chosen).encode()) < 24_000
+    shards = [
+        {text for batch in Part(shard).batches() for text in batch["text"].to_pylist()}
+        for shard in prepared.documents.parts
+    ]
+    assert len(shards) > 20
+    assert sum(bool(texts & chosen) for texts in shards) == 5

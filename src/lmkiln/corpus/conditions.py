@@ -12,6 +12,7 @@ from lmkiln.corpus.documents import column_field, on_side, read_documents
 from lmkiln.errors import KilnError
 from lmkiln.recipe.prompt import MOST_FOUND_LEVELS, Condition
 from lmkiln.store.artifact import Artifact
+from lmkiln.store.folder import open_store
 
 # The level of a held-out row whose category no training row has.
 UNSEEN = -1
@@ -47,11 +48,20 @@ def category_indices(values: pa.Array, levels: Sequence[str]) -> np.ndarray:
 
 def fit_condition(documents: Artifact, name: str, condition: Condition) -> FittedCondition:
     thresholds, training = condition.thresholds or [], _training_values(documents, condition.column)
-    if condition.percentiles:
-        scores = np.concatenate([as_numpy(values) for values in training])
-        thresholds = np.percentile(scores, condition.percentiles, overwrite_input=True).tolist()
+    # Retraining gives both: the champion's thresholds, and the percentiles that they came from.
+    if condition.percentiles and not thresholds:
+        thresholds = _percentiles(training, condition.percentiles)
     levels = condition.levels or _find_levels(name, condition.column, training)
     return FittedCondition(condition.column, condition.percentiles or [], thresholds, levels)
+
+
+def _percentiles(batches: Iterator[pa.Array], percentiles: list[float]) -> list[float]:
+    """Exact, and found in a file, so that the number of rows asks for no memory."""
+    with open_store().scratch() as scratch, (scratch / "scores").open("w+b") as file:
+        for values in batches:
+            file.write(as_numpy(values).astype(np.float64).data)
+        file.flush()
+        return np.percentile(np.memmap(file, np.float64, "r+"), percentiles, overwrite_input=True).tolist()
 
 
 def _training_values(documents: Artifact, column: str) -> Iterator[pa.Array]:

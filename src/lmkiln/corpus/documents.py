@@ -6,7 +6,9 @@ batches.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +17,12 @@ import pyarrow as pa
 from lmkiln.corpus.arrays import as_numpy, keep_rows
 from lmkiln.corpus.holdout import Side
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.checksums import read_checksum, value_checksum
+from lmkiln.store.checksums import value_checksum
 
 ROWS_FILE = "rows.arrow"
 HOLDOUT_FILE = "holdout.json"
+# A bit for each row, shard after shard, each padded to whole bytes.
+DROPPED_FILE = "dropped.bits"
 
 
 @dataclass(frozen=True)
@@ -26,33 +30,31 @@ class Part:
     """One shard's rows, without the duplicates."""
 
     shard: Artifact
-    dropped_file: Path | None = None
+    dropped: bytes = field(default=b"", repr=False)
 
     @property
     def checksum(self) -> str:
-        return value_checksum([self.shard.checksum, self.dropped_file and read_checksum(self.dropped_file)])
+        return value_checksum([self.shard.checksum, sha256(self.dropped).hexdigest()])
 
     @property
     def size(self) -> int:
         return self.shard.counts["bytes"]
 
     def batches(self, fields: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        keep = np.ones(self.shard.counts["rows"], bool)
-        if self.dropped_file:
-            keep[np.load(self.dropped_file)] = False
+        rows = self.shard.counts["rows"]
+        keep = np.unpackbits(np.frombuffer(self.dropped, np.uint8))[:rows] == 0 if self.dropped else np.ones(rows, bool)
         for batch in _read_batches(self.shard.path / ROWS_FILE, fields):
             kept, keep = keep_rows(batch, keep[: len(batch)]), keep[len(batch) :]
             if len(kept):
                 yield kept
 
 
-def dropped_file(folder: Path, shard_index: int) -> Path:
-    return folder / f"dropped-{shard_index}.npy"
-
-
 def parts_of(shards: Sequence[Artifact], folder: Path) -> list[Part]:
-    files = (dropped_file(folder, index) for index in range(len(shards)))
-    return [Part(shard, file if file.exists() else None) for shard, file in zip(shards, files, strict=True)]
+    bits = (folder / DROPPED_FILE).read_bytes() if (folder / DROPPED_FILE).exists() else b""
+    borders = pairwise(accumulate((-(-shard.counts["rows"] // 8) for shard in shards), initial=0))
+    marks = (bits[start:stop] for start, stop in borders)
+    # A shard without duplicates is the same part whatever the others have.
+    return [Part(shard, some if some.strip(b"\0") else b"") for shard, some in zip(shards, marks, strict=True)]
 
 
 def read_documents(documents: Artifact, fields: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:

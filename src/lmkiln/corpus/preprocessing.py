@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lmkiln.corpus.arrays import as_numpy, lengths_of
 from lmkiln.corpus.cleaning import Cleaning, RowCleaner, refuse_mixture, resolve_cleaning
-from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, Part, on_side, parts_of
+from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, on_side
 from lmkiln.corpus.duplicates import count_shared, drop_duplicates
 from lmkiln.corpus.fan_out import batch_done, map_shards
 from lmkiln.corpus.holdout import RULE_VERSION, SIDES, Side
@@ -35,12 +35,15 @@ from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.stage import stage
 
 # The readers are part of this stage, so a new version of theirs is a new version of it.
-VERSION = 1 + READERS_VERSION
+VERSION = 2 + READERS_VERSION
+NO_SIDES = {"documents": 0, "train_bytes": 0, "holdout_bytes": 0}
 
 
 def prepare_documents(source: Source, holdout: Source | None, data: Data, prompt: Prompt | None) -> Artifact:
     split = None if holdout else Split(data.holdout.fraction, data.holdout.seed, data.holdout.group_by)
-    return preprocess(source, holdout or split, data.part(Reading), resolve_cleaning(data), data.dedup, _needs(prompt))
+    return preprocess(
+        source, holdout or split, data.part(Reading), resolve_cleaning(data), data.dedup, needs_of(prompt)
+    )
 
 
 @stage("preprocess", VERSION)
@@ -48,12 +51,7 @@ def preprocess(
     data: Source, holdout: Source | Split, reading: Reading, clean: Cleaning, dedup: str, prompt: Needs, *, out: Path
 ) -> Composite:
     sources = [(data, holdout)] if isinstance(holdout, Split) else [(data, "train"), (holdout, "holdout")]
-    calls = [
-        (shard, reading, clean, split, prompt)
-        for source, split in sources
-        for shard in plan_shards(source, reading, is_cut=ends_passage)
-    ]
-    shards = map_shards(preprocess_shard, calls, "Reading", clean.runs_python)
+    shards = [shard for source, split in sources for shard in read_shards(source, split, reading, clean, prompt)]
     counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
     counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
     findings = [*data.notes, *describe_reading(counts["reading"])]
@@ -62,11 +60,17 @@ def preprocess(
         add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
     elif not isinstance(holdout, Split):
         counts["holdout_also_in_train"] = count_shared(shards)
-    add_counts(counts, _count_sides(parts_of(shards, out)))
+    add_counts(counts, sum_counts([NO_SIDES, *(shard.counts["sides"] for shard in shards)]))
     refuse_empty_side(counts, "bytes", not isinstance(holdout, Split), findings)
-    rule = {"version": RULE_VERSION, **asdict(holdout)} if isinstance(holdout, Split) else {"source": holdout.checksum}
+    # This is in the key of every shard's tokens, so it holds nothing that changes with a holdout's files.
+    rule = {"version": RULE_VERSION, **asdict(holdout)} if isinstance(holdout, Split) else {"source": "own"}
     (out / HOLDOUT_FILE).write_text(json.dumps(rule))
     return Composite(counts, tuple(shards))
+
+
+def read_shards(source: Source, split: Split | Side, reading: Reading, clean: Cleaning, needs: Needs) -> list[Artifact]:
+    calls = [(shard, reading, clean, split, needs) for shard in plan_shards(source, reading, is_cut=ends_passage)]
+    return map_shards(preprocess_shard, calls, "Reading", clean.runs_python)
 
 
 @stage("preprocess-shard", VERSION)
@@ -104,7 +108,7 @@ def _empty_side(counts: Counts, unit: str, own_holdout: bool) -> str:
     return ""
 
 
-def _needs(prompt: Prompt | None) -> Needs:
+def needs_of(prompt: Prompt | None) -> Needs:
     if not prompt:
         return Needs()
     scores = {each.column for each in prompt.conditions.values() if each.cuts}
@@ -128,13 +132,6 @@ def _write_rows(batches: Iterator[pa.RecordBatch], path: Path) -> Counts:
             writer.write_batch(batch)
             add_counts(counts, {"rows": len(batch), "bytes": lengths_of(batch["text"]).sum(), "sides": _sides(batch)})
     return counts
-
-
-def _count_sides(parts: Iterable[Part]) -> Counts:
-    total: Counts = {"documents": 0, "train_bytes": 0, "holdout_bytes": 0}
-    for part in parts:
-        add_counts(total, sum_counts(map(_sides, part.batches())) if part.dropped_file else part.shard.counts["sides"])
-    return total
 
 
 def _sides(batch: pa.RecordBatch) -> Counts:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from lmkiln.corpus.arrays import as_numpy, bytes_of, join_runs, lengths_of, slices_of
 from lmkiln.corpus.documents import Part, document_starts, on_side
 from lmkiln.corpus.fan_out import batch_done
-from lmkiln.corpus.holdout import content_hashes, scramble
+from lmkiln.corpus.holdout import SIDES, content_hashes, scramble
 from lmkiln.corpus.messages import MESSAGES, system_messages
 from lmkiln.corpus.splitting import Needs, content_of
 from lmkiln.store.artifact import Counts
@@ -21,12 +21,12 @@ PHRASE_WORDS = 5
 # These scripts put no spaces between words, so each character stands for one.
 UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])"
 # A document, or as much of a very large one as a batch holds.
-SPAN = np.dtype([("rows", "<i4"), ("opens", "?"), ("trains", "?")])
+SPAN = np.dtype([("rows", "<i4"), ("opens", "?"), ("train_bytes", "<i4"), ("holdout_bytes", "<i4")])
 SIGNATURE = {"exact": np.dtype(("<u8", (1,))), "near": np.dtype(("<u4", (PERMUTATIONS,)))}
 SPANS_FILE, SIGNATURES_FILE = "spans.bin", "signatures.bin"
 
 
-@stage("signatures-shard", version=1)
+@stage("signatures-shard", version=2)
 def sign_shard(part: Part, kind: str, needs: Needs, *, out: Path) -> Counts:
     with (out / SPANS_FILE).open("wb") as spans, (out / SIGNATURES_FILE).open("wb") as signatures:
         for batch in part.batches():
@@ -54,7 +54,8 @@ def _spans(batch: pa.RecordBatch, starts: np.ndarray) -> np.ndarray:
     spans = np.zeros(len(starts), SPAN)
     spans["rows"] = np.diff(starts, append=len(batch))
     spans["opens"] = as_numpy(batch["opens"])[starts]
-    spans["trains"] = np.logical_or.reduceat(on_side(batch, "train"), starts)
+    for side in SIDES:
+        spans[f"{side}_bytes"] = np.add.reduceat(lengths_of(batch["text"]) * on_side(batch, side), starts)
     return spans
 
 
