@@ -3,6 +3,7 @@
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.schema import Data
 from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.stage_task import stage_task
 
@@ -16,4 +17,5 @@ def _describe(documents: Artifact) -> str:
 def preprocess(inputs: Inputs, data: Data, prompt: Prompt | None) -> Artifact:
     from lmkiln.corpus.preprocessing import prepare_documents
 
-    return prepare_documents(inputs.data, inputs.holdout, data, prompt)
+    with fanning_out(data.cluster):
+        return prepare_documents(inputs.data, inputs.holdout, data, prompt)

@@ -3,6 +3,7 @@
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.schema import Data
 from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tasks.stage_task import stage_task
 
 
@@ -14,4 +15,5 @@ def _describe(tokens: Artifact) -> str:
 def tokenize(documents: Artifact, tokenizer: Artifact, data: Data, prompt: Prompt | None) -> Artifact:
     from lmkiln.corpus import tokenizing
 
-    return tokenizing.tokenize(documents, tokenizer, prompt, data.min_unique_tokens)
+    with fanning_out(data.cluster):
+        return tokenizing.tokenize(documents, tokenizer, prompt, data.min_unique_tokens)

@@ -1,13 +1,16 @@
-"""Runs a stage once for each shard, on all cores, building only what the store lacks."""
+"""Runs a stage once for each shard, on all cores or on a cluster, building only what the store lacks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from lmkiln.corpus.errands import Errand, pack_errand
+from lmkiln.lifeline import exit_with_owner
 from lmkiln.progress import progress
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.folder import open_store
@@ -17,6 +20,7 @@ from lmkiln.store.stage import Stage
 MAX_WORKERS = 16
 # Less work than this is over before new processes have started.
 BYTES_WORTH_PROCESSES = 4 << 20
+Workers = AbstractContextManager[Executor]
 
 
 @dataclass
@@ -29,13 +33,26 @@ class Meter:
 
 
 _meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
+_cluster: ContextVar[Callable[[], Workers] | None] = ContextVar("cluster", default=None)
+
+
+@contextmanager
+def using_cluster(connect: Callable[[], Workers] | None) -> Iterator[None]:
+    token = _cluster.set(connect)
+    try:
+        yield
+    finally:
+        _cluster.reset(token)
 
 
 def map_shards(stage: Stage, calls: Sequence[tuple[Any, ...]], title: str, runs_python: bool = False) -> list[Artifact]:
     """Each call's first argument is its shard, which has a size."""
-    store = open_store()
-    found = [store.find(stage.name, stage.key(*call)) for call in calls]
+    found = open_store().find_all([(stage.name, stage.key(*call)) for call in calls])
     missing = [call for call, artifact in zip(calls, found, strict=True) if not artifact]
+    if missing and (connect := _cluster.get()):
+        _build_on_cluster(connect, stage, missing, title)
+        # This machine now only finds them, and so checks them.
+        title, runs_python = "Checking", False
     built = iter(_build(stage, missing, title, runs_python) if missing else ())
     return [artifact or next(built) for artifact in found]
 
@@ -52,19 +69,21 @@ def _build(stage: Stage, calls: list[tuple[Any, ...]], title: str, runs_python: 
     meters, workers = [Meter(call[0].size) for call in calls], min(len(calls), _cores(), MAX_WORKERS)
     in_processes = runs_python and workers > 1 and sum(meter.size for meter in meters) > BYTES_WORTH_PROCESSES
     name = stage.function.__module__, stage.function.__name__
-    with _process_pool(workers) if in_processes else ThreadPoolExecutor(workers) as pool:
+    with _process_pool(workers) if in_processes else _thread_pool(workers, meters) as pool:
         futures = [pool.submit(_call, *name, call, meter) for call, meter in zip(calls, meters, strict=True)]
-        try:
-            return _results(futures, meters, title)
-        finally:
-            for future, meter in zip(futures, meters, strict=True):
-                meter.cancelled = True
-                future.cancel()
+        return _results(futures, meters, title)
 
 
-def _results(futures: list[Future[Artifact]], meters: list[Meter], title: str) -> list[Artifact]:
+def _build_on_cluster(connect: Callable[[], Workers], stage: Stage, calls: list[tuple[Any, ...]], title: str) -> None:
+    store = open_store()
+    with store.scratch() as scratch, connect() as pool:
+        futures = [pool.submit(Errand.run, pack_errand(store, scratch, stage, call)) for call in calls]
+        _results(futures, [Meter(call[0].size) for call in calls], title)
+
+
+def _results(futures: list[Future[Any]], meters: list[Meter], title: str) -> list[Any]:
     """In order, so that the first mistake in the data is the one reported."""
-    results: list[Artifact] = []
+    results: list[Any] = []
     finished = 0
     with progress(title, sum(meter.size for meter in meters) / 1e6, "MB") as work:
         while (next_one := len(results)) < len(futures):
@@ -82,12 +101,28 @@ def _call(module: str, name: str, arguments: tuple[Any, ...], meter: Meter) -> A
     return getattr(import_module(module), name)(*arguments)
 
 
-def _process_pool(workers: int) -> Executor:
+@contextmanager
+def _thread_pool(workers: int, meters: list[Meter]) -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield pool
+    finally:
+        for meter in meters:
+            meter.cancelled = True
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _process_pool(workers: int) -> Iterator[Executor]:
     # The standard pool either forks, which is unsafe beside threads, or runs the caller's script again.
     from loky import ProcessPoolExecutor
 
-    # Idle workers leave, so none outlives a parent that was killed.
-    return ProcessPoolExecutor(workers, timeout=10)
+    pool = ProcessPoolExecutor(workers, initializer=exit_with_owner, initargs=(os.getpid(),))
+    try:
+        yield pool
+    finally:
+        # Whatever is still under way is no longer wanted, and a meter does not reach into another process.
+        pool.shutdown(kill_workers=True)
 
 
 def _cores() -> int:

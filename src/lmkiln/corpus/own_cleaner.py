@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from modulefinder import ModuleFinder
 from pathlib import Path
+from socket import gethostname
 from typing import Any
 
 from lmkiln.errors import KilnError, did_you_mean
@@ -24,10 +25,15 @@ class OwnCleaner:
     package: str
     function: str
     # The modules beside the file that it imports. They are in the checksum too.
-    neighbours: tuple[str, ...]
+    neighbours: tuple[tuple[str, Path], ...]
     checksum: str
 
     def load(self) -> TextFunction:
+        # On a cluster's worker too: another file's results must not be stored under this one's checksum.
+        if _checksum(self.file, self.function, self.neighbours) != self.checksum:
+            raise KilnError(
+                f"data.clean: {self.file} is missing or changed on {gethostname()}. Run again once it is the same."
+            )
         namespace = self._run_module()
         if not callable(namespace.get(self.function)):
             hint = did_you_mean(self.function, [name for name, item in namespace.items() if inspect.isfunction(item)])
@@ -36,7 +42,7 @@ class OwnCleaner:
 
     def _run_module(self) -> dict[str, Any]:
         """From the source as it is now: an earlier import could be older than the checksum."""
-        for name in self.neighbours:
+        for name, _ in self.neighbours:
             sys.modules.pop(name, None)
         namespace: dict[str, Any] = {"__name__": __name__, "__package__": self.package, "__file__": str(self.file)}
         sys.path.insert(0, str(self.file.parent))
@@ -55,9 +61,13 @@ def find_own_cleaner(name: str) -> OwnCleaner:
     file, package = (Path(module), "") if module.endswith(".py") else _find_module(module)
     if not file.is_file():
         raise KilnError(f"data.clean: there is no {module}. Put the module beside the recipe, or install it.")
-    neighbours = _imported_neighbours(file)
-    checksum = value_checksum([function, [read_checksum(source) for source in (file, *neighbours.values())]])
-    return OwnCleaner(file, package, function, tuple(neighbours), checksum)
+    neighbours = tuple(_imported_neighbours(file).items())
+    return OwnCleaner(file, package, function, neighbours, _checksum(file, function, neighbours))
+
+
+def _checksum(file: Path, function: str, neighbours: tuple[tuple[str, Path], ...]) -> str:
+    sources = [file, *(source for _, source in neighbours)]
+    return value_checksum([function, [source.is_file() and read_checksum(source) for source in sources]])
 
 
 def describe_failure(error: Exception) -> str:

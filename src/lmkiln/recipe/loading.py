@@ -59,14 +59,14 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
     if not recipes:
         raise KilnError(f"Name a recipe: a YAML file, or one of {', '.join(builtin_recipes())}.")
     pairs = (word.partition("=") for word in arguments if word not in recipes)
-    return recipes, {key: _parse_value(key, text) for key, _, text in pairs}
+    return recipes, {key: parse_value(key, text) for key, _, text in pairs}
 
 
 def builtin_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("lmkiln.deployments"))).glob("*.yaml"))}
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     # Templates and separators are full of what YAML reads as syntax, so unless quoted they stand as typed.
     if key in ("prompt.template", "data.delimiter", "data.separator") and not text.startswith(("'", '"', "null")):
         return text

@@ -16,6 +16,7 @@ ALIASES = {"learning_rate": "lr", "max_steps": "steps", "dataset": "data", "max_
 # For these, pydantic would quote a regular expression.
 IN_WORDS = {
     "name": "a text of letters, digits, dots, dashes and underscores",
+    "data.cluster": "the address of a Dask scheduler, such as tcp://HOST:8786",
     "train.warmup": 'a number of steps, or a share such as "10%"',
 }
 

@@ -32,7 +32,14 @@ class Holdout(Section):
         return self
 
 
-class Preparation(Section):
+class Spreading(Section):
+    """Changes only where the work is done, so it is in no key."""
+
+    cluster: str | None = Field(default=None, pattern=r"^((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}$")
+    """A Dask scheduler, as tcp://HOST:8786, whose workers read, clean and tokenize. By default this machine does."""
+
+
+class Preparation(Spreading):
     clean: list[str] = Field(default_factory=list)
     """Cleaners, in order: ftfy, wikitext, collapse_whitespace, strip_final_period, or your own as module:function."""
     min_chars: int = Field(default=0, ge=0, le=MAX_LENGTH_BOUND)
