@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ["PYTHON_DOTENV_DISABLED"] = "1"
 import lmkiln  # noqa: F401 (turns the dependencies' telemetry off before a test imports them)
 
+pytest_plugins = ["tests.s3_stand_in"]
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 settings.register_profile(
