@@ -64,11 +64,7 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
     current.run = run = log_start(claim, describe_run(spec, inputs, tokenizer, tokens, data_report))
     link_from_prefect(run_link(run))
     log.info("Curves: %s", run_link(run))
-    with (
-        connection() as client,
-        sending_curves(client, run.info.run_id) as listen,
-        reading_the_machine(listen, run.info.start_time / 1000),
-    ):
+    with sending_curves(run.info.run_id) as listen, reading_the_machine(listen, run.info.start_time / 1000):
         weights = build(listen)
         for event in weights.counts["history"] if weights.cached else []:
             listen(event)

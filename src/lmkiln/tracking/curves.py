@@ -9,18 +9,21 @@ from contextlib import contextmanager
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
+from lmkiln.tracking.client import connection
+from lmkiln.tracking.outages import on_the_way_out
 from lmkiln.tracking.runs import log_parameters
 from lmkiln.training.events import HISTORY, Event
 from lmkiln.training.launcher import Listener
 
 log = logging.getLogger(__name__)
-SECONDS_BETWEEN_SENDS = 3
-METRICS_PER_REQUEST = 1000
+# Each request takes processor time from training, and people watch only the start closely.
+FEWEST_SECONDS_BETWEEN, MOST_SECONDS_BETWEEN = 3, 30
+GAP_AS_SHARE_OF_RUN = 0.5
 
 
 class Curves:
-    def __init__(self, client: MlflowClient, run_id: str) -> None:
-        self.client, self.run_id = client, run_id
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
         self.unsent: list[tuple[int, Event]] = []
         self.last_steps: dict[str, int] | None = None
 
@@ -29,50 +32,66 @@ class Curves:
             self.unsent.append((int(time.time() * 1000), event))
 
     def send(self) -> None:
-        taken = self.unsent[:]
-        # After a failure, nobody knows how much arrived: ask again.
-        last_steps, self.last_steps = self.last_steps or self._ask_last_steps(), None
-        metrics = []
-        for millisecond, event in taken:
-            if event["kind"] == "point":
-                new = {
-                    name: value for name, value in event["values"].items() if event["step"] > last_steps.get(name, -1)
-                }
-                metrics += [Metric(name, value, millisecond, event["step"]) for name, value in new.items()]
-                last_steps |= dict.fromkeys(new, event["step"])
-            elif event["kind"] == "plan":
-                log_parameters(self.client, self.run_id, {"plan": event["values"]})
-            else:
-                self.client.log_text(
-                    self.run_id, "\n\n".join(event["texts"]), f"interim_samples/step-{event['step']:07d}.txt"
-                )
-        for start in range(0, len(metrics), METRICS_PER_REQUEST):
-            self.client.log_batch(self.run_id, metrics[start : start + METRICS_PER_REQUEST])
-        self.last_steps = last_steps
-        del self.unsent[: len(taken)]
+        if taken := self.unsent[:]:
+            # Each time anew: when the project's own server has stopped, its database takes the points.
+            with connection() as client:
+                self._send(client, taken)
+            del self.unsent[: len(taken)]
 
-    def _ask_last_steps(self) -> dict[str, int]:
-        names = self.client.get_run(self.run_id).data.metrics
-        return {name: max(point.step for point in self.client.get_metric_history(self.run_id, name)) for name in names}
+    def _send(self, client: MlflowClient, events: list[tuple[int, Event]]) -> None:
+        # After a failure, nobody knows how much arrived: ask again.
+        last_steps, self.last_steps = self.last_steps or self._ask_last_steps(client), None
+        metrics = []
+        for millisecond, event in events:
+            if event["kind"] == "point":
+                step = event["step"]
+                new = {name: value for name, value in event["values"].items() if step > last_steps.get(name, -1)}
+                metrics += [Metric(name, value, millisecond, step) for name, value in new.items()]
+                last_steps |= dict.fromkeys(new, step)
+            elif event["kind"] == "plan":
+                log_parameters(client, self.run_id, {"plan": event["values"]})
+            else:
+                file = f"interim_samples/step-{event['step']:07d}.txt"
+                client.log_text(self.run_id, "\n\n".join(event["texts"]), file)
+        client.log_batch(self.run_id, metrics)
+        self.last_steps = last_steps
+
+    def _ask_last_steps(self, client: MlflowClient) -> dict[str, int]:
+        names = client.get_run(self.run_id).data.metrics
+        return {name: max(point.step for point in client.get_metric_history(self.run_id, name)) for name in names}
 
 
 @contextmanager
-def sending_curves(client: MlflowClient, run_id: str) -> Iterator[Listener]:
+def sending_curves(run_id: str) -> Iterator[Listener]:
     """Sends from a thread, so that a slow or absent server never holds training up."""
-    curves, ended = Curves(client, run_id), threading.Event()
-
-    def keep_sending() -> None:
-        while not ended.wait(SECONDS_BETWEEN_SENDS):
-            try:
-                curves.send()
-            except Exception as error:  # whatever it was, the points wait for the next turn
-                log.warning("MLflow took no points (%s). They are kept for the next try.", type(error).__name__)
-
-    thread = threading.Thread(target=keep_sending, daemon=True)
+    curves, ended = Curves(run_id), threading.Event()
+    thread = threading.Thread(target=_keep_sending, args=(curves, ended), daemon=True)
     thread.start()
-    try:
-        yield curves.add
-    finally:
+
+    def send_the_rest() -> None:
         ended.set()
         thread.join()
         curves.send()
+
+    try:
+        yield curves.add
+    except BaseException as error:
+        on_the_way_out(error, send_the_rest)
+        raise
+    send_the_rest()
+
+
+def _keep_sending(curves: Curves, ended: threading.Event) -> None:
+    began, was_failing = time.monotonic(), False
+    while not ended.wait(_gap(time.monotonic() - began)):
+        try:
+            curves.send()
+            was_failing = False
+        except Exception as error:  # whatever it was, the points wait for the next turn
+            if not was_failing:
+                log.warning("Training goes on, and its points are kept. %s", str(error).partition("\n")[0])
+            was_failing = True
+
+
+def _gap(age: float) -> float:
+    return min(MOST_SECONDS_BETWEEN, max(FEWEST_SECONDS_BETWEEN, GAP_AS_SHARE_OF_RUN * age))

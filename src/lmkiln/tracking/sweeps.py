@@ -1,0 +1,87 @@
+"""A sweep's own MLflow run, and its ranking."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mlflow.entities import Metric, Run
+from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
+
+from lmkiln.errors import KilnError
+from lmkiln.tracking.abandoned import close_abandoned_runs
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+from lmkiln.tracking.client import connection, run_link
+from lmkiln.tracking.description import LABEL_TAG, SCORE
+from lmkiln.tracking.notes import (
+    BODY_CHARACTERS,
+    NOTE_TAG,
+    as_text,
+    headline,
+    shortened,
+    table,
+    whole_lines,
+    with_headline,
+)
+from lmkiln.tracking.results import VERSION_TAG
+from lmkiln.tracking.runs import RunDescription, find_run, set_tags, start_run
+
+STANDING_TAG = "lmkiln.standing"
+BEST_SCORE = f"best_{SCORE}"
+Row = dict[str, Any]
+
+
+@contextmanager
+def sweep_run(name: str, key: str, grid: dict[str, Any], tags: dict[str, str]) -> Iterator[Run]:
+    """The same sweep on the same data is the same run."""
+    close_abandoned_runs()
+    claim = Claim(name, key)
+    tags = tags | {
+        MLFLOW_RUN_NAME: shortened(f"{name}: sweep of {', '.join(grid)}", 200),
+        NOTE_TAG: headline("Training"),
+    }
+    with lock_of(claim.path), ending_as_the_block_does(claim):
+        with connection() as client:
+            run = start_run(client, claim, RunDescription({"grid": grid}, tags))
+        yield run
+
+
+def child_tags(sweep: Run, label: str) -> dict[str, str]:
+    return {MLFLOW_PARENT_RUN_ID: sweep.info.run_id, LABEL_TAG: shortened(label, 200)}
+
+
+def adopt(sweep: Run, name: str, key: str) -> dict[str, str]:
+    """A run from before the sweep becomes its child too, unless another sweep has it. Says where the run is."""
+    with connection() as client:
+        if not (run := find_run(client, name, key)):
+            raise KilnError("The MLflow run was deleted while the sweep ran. The same command records it again.")
+        if MLFLOW_PARENT_RUN_ID not in run.data.tags:
+            set_tags(client, run.info.run_id, {MLFLOW_PARENT_RUN_ID: sweep.info.run_id})
+    return {"mlflow_run_id": run.info.run_id, "mlflow_url": run_link(run)}
+
+
+def log_ranking(sweep: Run, rows: list[Row], outcome: str, reason: str) -> None:
+    """The best comes first, and the outcome is its."""
+    best, count = rows[0], len(rows)
+    ranking = table(["Rank", "Settings", "Bits per byte"], map(_cells, rows))
+    winner = headline(outcome.title(), f"The best of {count} is {best['label']}. {reason}")
+    tags = {NOTE_TAG: f"{winner}\n\n{whole_lines(ranking, BODY_CHARACTERS)}", STANDING_TAG: f"sweep of {count}"}
+    with connection() as client:
+        if sweep.data.metrics.get(BEST_SCORE) != best[SCORE]:
+            client.log_batch(sweep.info.run_id, [Metric(BEST_SCORE, best[SCORE], int(time.time() * 1000), 0)])
+        set_tags(client, sweep.info.run_id, tags)
+        client.log_dict(sweep.info.run_id, {"trials": rows}, "ranking.json")
+        for row in rows[1:]:
+            # One that has been to the gate keeps its verdict.
+            if row["mlflow_run_id"] and not (tags := client.get_run(row["mlflow_run_id"]).data.tags).get(VERSION_TAG):
+                standing = f"rank {row['rank']} of {count}"
+                loser = headline(standing.capitalize(), "Only the best of a sweep goes to the gate.")
+                note = with_headline(tags.get(NOTE_TAG, ""), loser)
+                set_tags(client, row["mlflow_run_id"], {NOTE_TAG: note, STANDING_TAG: standing})
+
+
+def _cells(row: Row) -> list[str]:
+    label = as_text(shortened(row["label"], 200))
+    if row["error"]:
+        return ["failed", label, as_text(shortened(row["error"], 200))]
+    return [str(row["rank"]), f"[{label}](#{row['mlflow_url'].partition('#')[2]})", f"{row[SCORE]:.4f}"]

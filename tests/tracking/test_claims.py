@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+
+from lmkiln.errors import KilnError
+from lmkiln.tracking.abandoned import close_abandoned_runs
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+from lmkiln.tracking.history import recent_runs
+from lmkiln.tracking.runs import RunDescription, find_run, start_run
+
+HOLD = """
+import sys
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+claim = Claim(*sys.argv[1:])
+with lock_of(claim.path), ending_as_the_block_does(claim):
+    print(flush=True)
+    input()
+"""
+
+
+def holding(claim):
+    command = [sys.executable, "-c", HOLD, claim.name, claim.key, claim.holder]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdout.readline()
+    return process
+
+
+def state(client, name, key="key"):
+    run = find_run(client, name, key)
+    return run.info.status, run.data.tags.get("mlflow.note.content")
+
+
+def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    seen = []
+    for error in (KilnError("No hf_0123456789 here.\nMore."), KeyboardInterrupt()):
+        claim = Claim(name, "key")
+        with pytest.raises(type(error)), lock_of(claim.path), ending_as_the_block_does(claim):
+            start_run(client, claim, RunDescription(tags={"mlflow.note.content": "**Training.**\n\nBody"}))
+            assert state(client, name)[0] == "RUNNING"
+            raise error
+        seen.append(state(client, name))
+    assert seen == [
+        ("FAILED", "**Failed.** No &#42;&#42;&#42; here.\n\nBody"),
+        ("KILLED", "**Killed.** The same command continues it.\n\nBody"),
+    ]
+    with ending_as_the_block_does(claim := Claim(name, "key")):
+        start_run(client, claim, RunDescription())
+    assert [run["status"] for run in recent_runs(name, 0)] == ["finished"]
+
+
+def test_only_a_run_whose_process_died_is_closed(client, name):
+    claims = {key: Claim(name, key) for key in ("dead", "alive", "resumed-elsewhere")}
+    processes = {key: holding(claim) for key, claim in claims.items()}
+    try:
+        for claim in (*claims.values(), Claim(name, "resumed-elsewhere"), Claim(name, "elsewhere")):
+            start_run(client, claim, RunDescription())
+        for key in ("dead", "resumed-elsewhere"):
+            processes[key].kill()
+            processes[key].wait()
+        close_abandoned_runs()
+        states = {key: state(client, name, key)[0] for key in (*claims, "elsewhere")}
+        assert states == dict.fromkeys(states, "RUNNING") | {"dead": "KILLED"}
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.communicate()
+    assert [run["status"] for run in recent_runs(name, 0)].count("killed") == 2
+
+
+def test_an_end_that_mlflow_missed_reaches_it_later(client, name, monkeypatch):
+    claim = Claim(name, "key")
+    with monkeypatch.context() as patch, pytest.raises(KilnError, match="Diverged"), ending_as_the_block_does(claim):
+        start_run(client, claim, RunDescription())
+        patch.setattr("lmkiln.tracking.client.tracking_uri", lambda: "nowhere://at-all")
+        raise KilnError("Diverged.")
+    assert state(client, name)[0] == "RUNNING"
+    close_abandoned_runs()
+    assert state(client, name) == ("FAILED", "**Failed.** Diverged.")

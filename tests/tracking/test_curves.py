@@ -1,0 +1,72 @@
+import time
+
+import pytest
+
+from lmkiln.errors import KilnError
+from lmkiln.services.addresses import free_port, mlflow_ui, move_mlflow
+from lmkiln.services.mlflow_server import MLFLOW, start_mlflow
+from lmkiln.tracking import curves
+from lmkiln.tracking.claims import Claim
+from lmkiln.tracking.client import connection
+from lmkiln.tracking.runs import RunDescription, start_run
+
+
+def point(step):
+    return {"kind": "point", "step": step, "values": {"loss": 1 / step, "lr": 0.1}}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def run_id(client, name, monkeypatch):
+    monkeypatch.setattr(curves, "FEWEST_SECONDS_BETWEEN", 0.05)
+    monkeypatch.setattr(curves, "MOST_SECONDS_BETWEEN", 0.2)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    return start_run(client, Claim(name, "key"), RunDescription()).info.run_id
+
+
+def steps(client, run_id):
+    return sorted(point.step for point in client.get_metric_history(run_id, "loss"))
+
+
+def test_a_history_told_twice_is_kept_once_also_past_the_size_of_one_request(client, run_id):
+    for last in (300, 900):
+        with curves.sending_curves(run_id) as listen:
+            for step in range(1, last + 1):
+                listen(point(step))
+    assert steps(client, run_id) == list(range(1, 901))
+
+
+def test_a_server_that_goes_away_costs_no_point(client, run_id, tmp_path, monkeypatch, caplog):
+    move_mlflow(free_port())
+    try:
+        with curves.sending_curves(run_id) as listen:
+            listen(point(1))
+            wait_for(lambda: steps(client, run_id) == [1])
+            with monkeypatch.context() as patch:
+                # Like a team's server, which has no database at hand.
+                patch.setattr("lmkiln.tracking.client.tracking_uri", mlflow_ui)
+                listen(point(2))
+                wait_for(lambda: "its points are kept" in caplog.text)
+                listen(point(3))
+                start_mlflow(tmp_path)
+                wait_for(lambda: steps(client, run_id) == [1, 2, 3])
+            MLFLOW.stop()
+            listen(point(4))
+    finally:
+        MLFLOW.stop()
+    assert steps(client, run_id) == [1, 2, 3, 4]
+    assert "Retrying" not in caplog.text
+
+
+def test_a_server_that_stays_away_is_named_without_its_password(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{(port := free_port())}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with pytest.raises(KilnError) as caught, connection() as client:
+        client.get_experiment_by_name("any")
+    assert str(caught.value).startswith(f"MLflow at http://127.0.0.1:{port} failed: Connection refused.")
