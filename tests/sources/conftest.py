@@ -6,7 +6,6 @@ from lmkiln.recipe.reading import Origin
 from lmkiln.sources import downloads
 from lmkiln.sources.resolving import resolve_source
 from tests.hub_stand_in import hub_stand_in
-from tests.s3_stand_in import bucket, s3  # noqa: F401
 
 
 @pytest.fixture

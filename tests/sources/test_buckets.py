@@ -63,7 +63,7 @@ def test_a_dead_endpoint_is_reported(resolve, bucket, dead_url, monkeypatch):
         resolve(f"s3://{bucket.name}/corpus")
 
 
-@pytest.mark.parametrize(("status", "message", "attempts"), [(403, "refused", 1), (400, "400", 1), (503, "503", 7)])
+@pytest.mark.parametrize(("status", "message", "attempts"), [(403, "refused", 1), (410, "410", 1), (503, "503", 7)])
 def test_a_server_error_is_retried_and_a_refusal_is_not(resolve, bucket, s3, status, message, attempts):
     s3.fault = lambda request: status
     with pytest.raises(SourceUnavailable, match=message):

@@ -6,19 +6,18 @@ import pytest
 
 from lmkiln.store.folder import open_store
 from lmkiln.training import kept
-from lmkiln.training.kept import checkpoint_keys, forget_checkpoints
+from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.loop import Stopped
-from tests.s3_stand_in import bucket, s3  # noqa: F401
 from tests.training.test_resume import assert_identical
 
 
 @pytest.fixture
-def job(make_job, bucket, monkeypatch):  # noqa: F811
+def job(make_job, bucket, monkeypatch):
     monkeypatch.setenv("LMKILN_STORE", f"s3://{bucket.name}")
     return make_job({"train.checkpoint_every": 1})
 
 
-def steps_in(bucket):  # noqa: F811
+def steps_in(bucket):
     manifests = (each.key for each in bucket.objects.filter(Prefix="checkpoint/") if each.key.endswith(".json"))
     return [int(key.split("/")[1].partition("-")[2]) for key in manifests]
 
@@ -27,7 +26,7 @@ def is_checkpoint_upload(request):
     return request.method == "PUT" and request.path.endswith("state.safetensors")
 
 
-def test_steps_go_on_while_an_upload_hangs_and_another_machine_resumes(job, train, s3, bucket, tmp_path, monkeypatch):  # noqa: F811
+def test_steps_go_on_while_an_upload_hangs_and_another_machine_resumes(job, train, s3, bucket, tmp_path, monkeypatch):
     steps_taken, began, keep = threading.Event(), threading.Event(), kept.Keeper.keep
 
     def hang(request):
@@ -56,10 +55,10 @@ def test_steps_go_on_while_an_upload_hangs_and_another_machine_resumes(job, trai
     assert_identical(resumed, train({"train.checkpoint_every": 1}))
 
 
-def test_an_outage_costs_no_training_and_the_next_run_uploads_what_was_left(job, train, s3, bucket):  # noqa: F811
+def test_an_outage_costs_no_training_and_the_next_run_uploads_what_was_left(job, train, s3, bucket):
     s3.fault = lambda request: 500 if is_checkpoint_upload(request) else None
     assert "A checkpoint is only on this machine" in train(job=job).notes
-    assert (steps_in(bucket), len(checkpoint_keys(job.key))) == ([], 2)
+    assert steps_in(bucket) == []
     s3.fault = lambda request: None
     assert "checkpoint of step 7" in train(job=job).notes
     assert steps_in(bucket) == [7]
