@@ -16,6 +16,7 @@ from lmkiln.flows.aftermath import announce_failure
 from lmkiln.flows.progress_artifacts import showing_progress_in_prefect
 from lmkiln.flows.supervision import supervised
 from lmkiln.redaction import redact_record, redacting_logs
+from lmkiln.tasks.run_description import flow_run_link
 from lmkiln.tasks.stage_task import failed
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def reported(function: Callable[P, Any]) -> Callable[P, Any]:
         for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
             logging.getLogger(name).addFilter(_fit_for_watching)
         with supervised(), redacting_logs(), _sending_logs(), showing_progress_in_prefect():
+            if not flow_run.parent_flow_run_id:
+                log.info("Graph: %s", flow_run_link())
             try:
                 return function(*args, **kwargs)
             except KeyboardInterrupt as interrupt:

@@ -1,10 +1,13 @@
 import os
 from unittest.mock import patch
+from urllib.request import proxy_bypass_environment
 
 import pytest
 
 from lmkiln import env_file
 from lmkiln.env_file import load_env_file, prefer_env_file, shell_environment
+from lmkiln.environment import configure_dependencies
+from lmkiln.errors import KilnError
 from lmkiln.services.credentials import differing_credentials
 
 
@@ -57,3 +60,17 @@ def test_credentials_differ_only_where_a_run_would_see_other_values(path):
     assert "differ in AWS_PROFILE. Put the right values in .env" in differing_credentials({"AWS_PROFILE": "a"})
     os.environ["HF_TOKEN"] = "exported"
     assert "differ in HF_TOKEN. Its runs take them from .env" in differing_credentials({})
+
+
+def test_a_file_in_utf_16_is_named_when_a_run_starts_and_not_on_import(path):
+    path.write_text("HF_TOKEN=x", "utf-16")
+    configure_dependencies()
+    with pytest.raises(KilnError, match=r"\.env cannot be read"):
+        load_env_file()
+
+
+def test_a_proxy_is_not_sent_what_is_meant_for_our_own_servers(path):
+    path.write_text("HTTP_PROXY=http://proxy.invalid\nNO_PROXY=inside.invalid")
+    configure_dependencies()
+    bypassed = [host for host in ("127.0.0.1", "inside.invalid", "outside.invalid") if proxy_bypass_environment(host)]
+    assert bypassed == ["127.0.0.1", "inside.invalid"]

@@ -3,6 +3,7 @@
 import io
 import os
 
+from lmkiln.errors import KilnError
 from lmkiln.home import project_folder
 
 # For each variable that the file has set, the value before (None for none) and the value that it was given.
@@ -15,7 +16,10 @@ def read_env_file() -> dict[str, str]:
         return {}
     from dotenv import dotenv_values
 
-    values = dotenv_values(stream=io.StringIO(path.read_text("utf-8-sig", errors="surrogateescape")))
+    try:
+        values = dotenv_values(stream=io.StringIO(path.read_text("utf-8-sig")))
+    except (OSError, UnicodeError) as error:
+        raise KilnError(f"{path} cannot be read. It must be UTF-8 text that you may read.") from error
     # An empty value is a line that is still to be filled in.
     return {name: value for name, value in values.items() if value}
 

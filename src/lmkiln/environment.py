@@ -1,8 +1,10 @@
 """Settings that our dependencies read once, when they are imported."""
 
 import os
+from contextlib import suppress
 
 from lmkiln.env_file import load_env_file
+from lmkiln.errors import KilnError
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -20,6 +22,17 @@ QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_ENABLE_ARTIFA
 
 
 def configure_dependencies() -> None:
-    load_env_file()
+    # A run reads it again, and then says what is wrong.
+    with suppress(KilnError):
+        load_env_file()
     for name, value in (NO_TELEMETRY | SHARING_CORES | QUIET).items():
         os.environ.setdefault(name, value)
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        _keep_loopback_from_the_proxy()
+
+
+def _keep_loopback_from_the_proxy() -> None:
+    """Prefect's and MLflow's clients would send it what is meant for our own servers."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+    if direct != "*" and "127.0.0.1" not in direct.split(","):
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{direct},127.0.0.1"))

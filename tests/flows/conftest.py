@@ -59,6 +59,11 @@ class Project:
                 found += [process] * (process.environ().get("HOME") == self.environment["HOME"])
         return found
 
+    def files_that_hold(self, secret):
+        """Among all that the runs and services wrote: logs, databases, manifests and artifacts."""
+        files = [*self.folder.glob(".lmkiln/**/*"), *Path(self.environment["HOME"]).rglob("*")]
+        return [file for file in files if file.is_file() and secret.encode() in file.read_bytes()]
+
     def _options(self, activated):
         path = f"{self.folder}/.venv/bin:" * activated + "/usr/bin:/bin"
         return {"cwd": self.folder, "env": self.environment | {"PATH": path}, "text": True, "stdin": subprocess.DEVNULL}

@@ -1,14 +1,13 @@
 """up, status and down."""
 
 import logging
-import os
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from lmkiln.env_file import load_env_file
 from lmkiln.errors import KilnError
 from lmkiln.home import project_folder
 from lmkiln.services import addresses, mlflow_server, prefect_server, worker
@@ -16,7 +15,7 @@ from lmkiln.services.credentials import differing_credentials
 from lmkiln.services.mlflow_server import MLFLOW
 from lmkiln.services.prefect_server import PREFECT
 from lmkiln.services.processes import Service
-from lmkiln.services.run_records import AFTERMATH, lost_records
+from lmkiln.services.run_records import settle_lost_runs
 from lmkiln.services.worker import WORKER
 from lmkiln.sources.urls import without_secrets
 
@@ -33,6 +32,7 @@ def require_project() -> Path:
 def up(prefect_port: int | None = None, mlflow_port: int | None = None) -> list[Service]:
     """Start whatever is not running, and give those. If one fails, none of them is left."""
     project = require_project()
+    load_env_file()
     with _control_lock():
         _claim_ports(project, prefect_port, mlflow_port)
         started = [service for service in _own_services() if not service.process]
@@ -41,8 +41,7 @@ def up(prefect_port: int | None = None, mlflow_port: int | None = None) -> list[
         except BaseException:
             _stop(started)
             raise
-    if any(lost_records()):
-        subprocess.run(AFTERMATH, env=os.environ | worker.prefect_environment(project), capture_output=True)
+    settle_lost_runs(addresses.prefect_api())
     if (process := WORKER.process) and (difference := differing_credentials(process.environ())):
         log.warning("%s", difference)
     return started

@@ -20,16 +20,10 @@ FOR_ONE_RUN = {
     "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
 }
-# By default these ask the database every five seconds, for what can wait a minute.
-SELDOM = dict.fromkeys(
-    (
-        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_LOOP_SECONDS",
-        "PREFECT_SERVER_SERVICES_CLEANUP_RECONCILER_LOOP_SECONDS",
-        "PREFECT_SERVER_SERVICES_LATE_RUNS_LOOP_SECONDS",
-        "PREFECT_SERVER_SERVICES_FOREMAN_LOOP_SECONDS",
-    ),
-    "60",
-) | {"PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT1M"}
+# Seconds between the server's rounds. Most are 5 by default, and take their time from training.
+ROUNDS = {"SCHEDULER_RECENT_DEPLOYMENTS": 15} | dict.fromkeys(
+    ("PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER", "CANCELLATION_CLEANUP", "LATE_RUNS", "FOREMAN", "REPOSSESSOR"), 60
+)
 
 
 def client_settings(api: str) -> dict[str, str]:
@@ -40,19 +34,20 @@ def client_settings(api: str) -> dict[str, str]:
 
 
 def server_settings(api: str) -> dict[str, str]:
-    return (
-        client_settings(api)
-        | SELDOM
-        | {
-            # Without these, `--watch` shows states but no log lines.
-            "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
-            "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
-            "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
-            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-            # Task runs are written at once, so that none is lost when the server stops.
-            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
-        }
-    )
+    rounds = {f"PREFECT_SERVER_SERVICES_{name}_LOOP_SECONDS": str(seconds) for name, seconds in ROUNDS.items()}
+    return {
+        **client_settings(api),
+        **rounds,
+        "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT1M",
+        # Without these, `--watch` shows states but no log lines.
+        "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
+        "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
+        # In memory, a restart would forget a run's slot and so end the run.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        # Task runs are written at once, so that none is lost when the server stops.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
+    }
 
 
 def start_prefect(project: Path) -> None:

@@ -24,15 +24,7 @@ class RunRecord:
         self.file = (unnamed := self.path.with_suffix(".new")).open("w")
         fcntl.flock(self.file, fcntl.LOCK_EX)
         unnamed.rename(self.path)
-        with (services_folder() / "aftermath.log").open("a") as log:
-            self.waiting = subprocess.Popen(
-                [*UNLESS_TOLD, *AFTERMATH],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {"PREFECT_API_URL": api},
-                start_new_session=True,
-            )
+        self.waiting = _start([*UNLESS_TOLD, *AFTERMATH], api)
 
     def close(self, ended: bool) -> None:
         if ended:
@@ -49,6 +41,20 @@ def lost_records() -> Iterator[Path]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if path.exists():
                     yield path
+
+
+def settle_lost_runs(api: str) -> None:
+    """For those whose waiting process died with them, or found no server."""
+    if any(lost_records()):
+        _start(AFTERMATH, api).communicate()
+
+
+def _start(command: list[str], api: str) -> subprocess.Popen[bytes]:
+    with (services_folder() / "aftermath.log").open("a") as log:
+        environment = os.environ | {"PREFECT_API_URL": api}
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
 
 
 def _folder() -> Path:

@@ -4,6 +4,7 @@ import gc
 import sys
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from lmkiln.lifeline import exit_with_owner
@@ -15,17 +16,20 @@ SECONDS_FOR_LAST_REQUESTS = 3
 
 
 def prefect(port: str) -> None:
-    from prefect.server.api import background_workers, server
-
-    # Its queue of chores is looked at eight times a second, which takes over 1% of a core, and has no setting.
+    background_workers: Any = import_module("prefect.server.api.background_workers")
+    server: Any = import_module("prefect.server.api.server")
+    # Its queue of chores is looked at eight times a second, which takes over 1% of a core, and has no settings.
     calm = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=2))
-    background_workers.Worker = partial(background_workers.Worker, **calm)  # type: ignore[misc,assignment,arg-type]
+    background_workers.Worker = partial(background_workers.Worker, **calm)
+    server.Docket = partial(server.Docket, heartbeat_interval=timedelta(minutes=1))
     _serve(server.create_app(final=True), port)
 
 
 def prefect_for_one_run(port: str) -> None:
     exit_with_owner()
-    prefect(port)
+    from prefect.server.api.server import create_app
+
+    _serve(create_app(final=True), port)
 
 
 def mlflow(port: str, database: str, artifact_root: str) -> None:

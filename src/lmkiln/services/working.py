@@ -18,6 +18,7 @@ from prefect.states import Crashed
 from prefect.workers.process import ProcessWorker
 
 from lmkiln.env_file import prefer_env_file
+from lmkiln.errors import KilnError
 from lmkiln.lifeline import SECONDS_TO_SAVE, is_alive
 from lmkiln.services.worker import POOL, SOLE_WORKER, WORKER_PID
 
@@ -29,8 +30,9 @@ class _Worker(ProcessWorker, ABC):
     stopping = False
 
     async def get_and_submit_flow_runs(self) -> list[Any]:
-        # A run takes its environment from this process.
-        prefer_env_file()
+        # A run takes its environment from this process. An unreadable file is for the run to report.
+        with suppress(KilnError):
+            prefer_env_file()
         with suppress(TransportError):
             return [] if self.stopping else await super().get_and_submit_flow_runs()
         return []
@@ -61,7 +63,7 @@ async def _work() -> None:
 
 
 async def _take_new_runs_at_once(worker: _Worker) -> None:
-    """It asks for work every ten seconds. Asking each second would take 2% of a core from training."""
+    """Asking for work each second instead would take 2% of a core from training."""
     scheduled = EventFilter.model_validate({"event": {"name": ["prefect.flow-run.Scheduled"]}})
     while True:
         # Whatever goes wrong here, the next question finds the run.

@@ -1,11 +1,12 @@
 """Runs a job in a child process, and again with smaller passes when memory runs out. It never imports torch."""
 
 import json
+import logging
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.errors import KilnError
@@ -15,6 +16,7 @@ from lmkiln.training.command import training_command
 from lmkiln.training.events import Event
 from lmkiln.training.job import Job
 
+log = logging.getLogger(__name__)
 Listener = Callable[[Event], None]
 SMALLEST_PASS = 64
 
@@ -47,7 +49,7 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
     kills_before = _kills_for_memory()
     with (
         tempfile.NamedTemporaryFile("w", suffix=".json") as job_file,
-        tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryFile("w+", errors="replace") as output,
     ):
         print(job.model_dump_json(), file=job_file, flush=True)
         command, environment = training_command(job.execution)
@@ -55,7 +57,7 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
         with subprocess.Popen(
             [*command, job_file.name],
             stdout=subprocess.PIPE,
-            stderr=log,
+            stderr=output,
             env=environment,
             text=True,
             start_new_session=True,
@@ -70,29 +72,35 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
                 _stop(child)
                 raise
         if not last.keys() & {"done", "error", "out_of_memory"}:
-            log.seek(0)
-            last |= _explain_death(child.returncode, log.read(), _kills_for_memory() > kills_before)
+            output.seek(0)
+            last |= _explain_death(child.returncode, output.read(), _kills_for_memory() > kills_before)
     return last
 
 
-def _explain_death(code: int, log: str, killed_for_memory: bool) -> dict[str, Event]:
+def _explain_death(code: int, output: str, killed_for_memory: bool) -> dict[str, Event]:
     if killed_for_memory:
         return {"out_of_memory": {}}
     # The other ranks then fail too, at length, and torchrun ends them with SIGTERM.
-    if rank := re.search(r"rank +: (\d+) .*\n +exitcode +: -9\b", log):
+    if rank := re.search(r"rank +: (\d+) .*\n +exitcode +: -9\b", output):
         return {"error": {"text": f"Rank {rank[1]} of the training was killed. The same command resumes it."}}
     cause = f"was killed by signal {-code}" if code < 0 else f"failed with code {code}"
-    tail = "\n".join(log.splitlines()[-60:])
+    tail = "\n".join(output.splitlines()[-60:])
     return {"error": {"text": f"The training process {cause}. The same command resumes it.\n{tail}".strip()}}
 
 
 def _stop(child: subprocess.Popen[str]) -> None:
+    """A second Ctrl-C ends the wait. A second SIGTERM does not: at shutdown both the system and the worker send one."""
     child.terminate()
-    try:
-        with suppress(subprocess.TimeoutExpired):
-            child.communicate(timeout=SECONDS_TO_SAVE)
-    finally:
-        child.kill()
+    deadline = time.monotonic() + SECONDS_TO_SAVE
+    log.info("Stopping. Training saves a checkpoint first.")
+    while child.poll() is None and (left := deadline - time.monotonic()) > 0:
+        try:
+            child.communicate(timeout=left)
+        except KeyboardInterrupt:
+            break
+        except BaseException:
+            continue
+    child.kill()
 
 
 def _kills_for_memory() -> int:
