@@ -1,4 +1,5 @@
 import pytest
+from s3fs import S3FileSystem
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.source import SourceUnavailable
@@ -49,6 +50,14 @@ def test_a_cut_reply_is_asked_for_again(resolve, contents, bucket, s3):
     s3.fault = lambda request: faults.pop() if faults and request.method == "GET" else None
     assert contents(resolve(f"s3://{bucket.name}/corpus/a.txt")) == {"a.txt": b"a"}
     assert not faults
+
+
+def test_a_throttled_page_of_a_listing_is_asked_for_again_alone(resolve, bucket, s3, monkeypatch):
+    call, faults = S3FileSystem.call_s3, [503]
+    monkeypatch.setattr(S3FileSystem, "call_s3", lambda *args, **settings: call(*args, **settings, MaxKeys=2))
+    s3.fault = lambda request: faults.pop() if faults and "continuation" in request.path else None
+    assert len(resolve(f"s3://{bucket.name}/corpus*/**").files) == 3
+    assert ["continuation" in path for _, path in s3.requests if "list-type" in path] == [False, True, True, True]
 
 
 @pytest.mark.parametrize("path", ["{bucket}/nothing.txt", "no-such-bucket/a.txt"])

@@ -94,6 +94,12 @@ def test_a_damaged_memo_of_checksums_starts_anew(home):
     assert repeat("a", 10**6).cached
 
 
+def test_a_store_that_cannot_be_written_is_named(monkeypatch):
+    monkeypatch.setenv("LMKILN_STORE", __file__)
+    with pytest.raises(KilnError, match=r"Cannot write to the store at .*: Not a directory"):
+        repeat("a")
+
+
 def test_a_failed_build_leaves_nothing():
     with pytest.raises(TypeError):
         repeat("a", "b")

@@ -1,6 +1,6 @@
 """s3://, and any other fsspec file system that is installed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from glob import has_magic
@@ -15,11 +15,12 @@ from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.room import lack_of_room
-from lmkiln.store.s3 import http_status, is_passing
+from lmkiln.store.s3 import http_status, is_passing, list_objects
 
 CHUNK_BYTES = 16 << 20
 # Attempts are counted in one place, `retrying`, so that a dead endpoint fails in seconds.
 S3_OPTIONS = {"config_kwargs": {"connect_timeout": 2, "read_timeout": 30, "retries": {"total_max_attempts": 1}}}
+S3 = ("s3://", "s3a://")
 VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "modify", "created")
 Listing = dict[str, dict[str, Any]]
 
@@ -27,7 +28,7 @@ Listing = dict[str, dict[str, Any]]
 def find_in_bucket(url: str, origin: Origin) -> Found:
     label = without_secrets(url)
     system, path = _open_file_system(url)
-    listing = retrying(label, partial(_list, system, path, label))
+    listing = _list(system, path, label)
     others: list[str] = []
     if list(listing) == [path]:
         root, names = path.rpartition("/")[0], [path.rpartition("/")[2]]
@@ -46,7 +47,7 @@ def find_in_bucket(url: str, origin: Origin) -> Found:
 def _open_file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
-    is_s3 = url.startswith(("s3://", "s3a://"))
+    is_s3 = url.startswith(S3)
     try:
         options = S3_OPTIONS if is_s3 else {}
         system, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **options)
@@ -61,11 +62,19 @@ def _open_file_system(url: str) -> tuple[Any, str]:
 
 
 def _list(system: Any, path: str, label: str) -> Listing:
-    with _explaining_failures(label):
-        # One object can be read without the right to list its bucket.
-        if not has_magic(path) and (detail := system.info(path))["type"] == "file":
-            return {path: detail}
-        found = system.find(fixed_folder(path) if has_magic(path) else path, detail=True)
+    def ask(call: Callable[..., Any], *arguments: str, **settings: Any) -> Any:
+        return retrying(label, partial(_explaining_failures(label)(call), *arguments, **settings))
+
+    # One object can be read without the right to list its bucket.
+    if not has_magic(path) and (detail := ask(system.info, path))["type"] == "file":
+        return {path: detail}
+    folder = fixed_folder(path) if has_magic(path) else path
+    if label.startswith(S3):
+        # Each page has its own attempts, or a long listing that is throttled now and then would never end.
+        objects = list_objects(partial(ask, system.call_s3, "list_objects_v2", **system.req_kw), f"{folder}/")
+        found = {name: {**entry, "name": name, "size": entry["Size"], "type": "file"} for name, entry in objects}
+    else:
+        found = ask(system.find, folder, detail=True)
     files = {key: found[key] for key in matching(found, path) if found[key]["type"] == "file" and key[-1] != "/"}
     if not files:
         raise SourceUnavailable(f"There is no file at {label}. Correct data.source.")
@@ -77,7 +86,10 @@ def _remote(system: Any, label: str, detail: dict[str, Any]) -> RemoteFile:
     version = tag and value_checksum([tag, detail["size"]])
 
     def append_to(file: BinaryIO, advance: Advance) -> None:
-        with _explaining_failures(label), system.open(detail["name"], "rb", cache_type="none") as remote:
+        with (
+            _explaining_failures(label, was_reached=True),
+            system.open(detail["name"], "rb", cache_type="none") as remote,
+        ):
             if detail.get("ETag") and remote.details.get("ETag") != detail["ETag"]:
                 raise SourceUnavailable(f"{label} changed during the download. Run again.")
             if not version:
@@ -90,7 +102,7 @@ def _remote(system: Any, label: str, detail: dict[str, Any]) -> RemoteFile:
 
 
 @contextmanager
-def _explaining_failures(label: str) -> Iterator[None]:
+def _explaining_failures(label: str, was_reached: bool = False) -> Iterator[None]:
     from aiohttp import ClientError
     from botocore import exceptions
 
@@ -104,6 +116,8 @@ def _explaining_failures(label: str) -> Iterator[None]:
             "Set the AWS variables or AWS_PROFILE. For a public bucket, set FSSPEC_S3_ANON=true."
         ) from None
     except (exceptions.ConnectTimeoutError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+        if was_reached:
+            raise Interrupted(root_cause(error)) from error
         raise SourceUnavailable(
             f"Cannot reach {label}: {without_secrets(str(error))}.\nCheck the URL and the AWS variables."
         ) from None

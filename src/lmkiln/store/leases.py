@@ -13,6 +13,8 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+from lmkiln.errors import KilnError
+
 LOCKS = "locks"
 _has_brief_lease = ContextVar("has_brief_lease", default=False)
 
@@ -78,9 +80,14 @@ def _lease(root: Path) -> Path:
 
 def _new_lease(root: Path) -> tuple[Path, int]:
     path = root / LOCKS / "leases" / uuid.uuid4().hex
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _gate(root, fcntl.LOCK_SH):
-        fcntl.flock(descriptor := os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _gate(root, fcntl.LOCK_SH):
+            fcntl.flock(descriptor := os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
+    except OSError as error:
+        raise KilnError(
+            f"Cannot write to the store at {root}: {error.strerror}. Put that right, or move LMKILN_STORE."
+        ) from None
     return path, descriptor
 
 

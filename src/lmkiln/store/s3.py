@@ -16,6 +16,7 @@ from lmkiln.store.room import lack_of_room
 CLIENT = {"retries": {"mode": "standard", "total_max_attempts": 6}, "read_timeout": 60, "max_pool_connections": 32}
 PIECE_BYTES = 8 << 20
 MOST_PIECES = 10_000
+Page = dict[str, Any]
 # One pool for all callers, so that the pieces in memory are few however many artifacts travel at once.
 _pieces = ThreadPoolExecutor(16, "s3")
 
@@ -63,16 +64,13 @@ class Objects:
         return self.read(name) == data
 
     def listing(self, prefix: str) -> Iterator[Listed]:
-        """Paged here, since the time of s3fs's `find` grows with the square of the folders."""
-        bucket, _, root = f"{self.url}/".removeprefix("s3://").partition("/")
-        more: dict[str, str] | None = {}
-        while more is not None:
+        def page(**request: str) -> Page:
             with self._calling() as system:
-                page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=root + prefix, **more)
-            for entry in page.get("Contents", []):
-                if not entry["Key"].endswith("/"):
-                    yield Listed(entry["Key"].removeprefix(root), entry["Size"], entry["LastModified"].timestamp())
-            more = {"ContinuationToken": page["NextContinuationToken"]} if page.get("IsTruncated") else None
+                return system.call_s3("list_objects_v2", **request)
+
+        root = f"{self.url}/".removeprefix("s3://")
+        for name, entry in list_objects(page, root + prefix):
+            yield Listed(name.removeprefix(root), entry["Size"], entry["LastModified"].timestamp())
 
     def upload(self, files: dict[str, Path], advance: Callable[[int], None]) -> None:
         sizes = {name: path.stat().st_size for name, path in files.items()}
@@ -126,6 +124,16 @@ class Objects:
             if is_local:
                 raise
             raise StoreUnavailable(f"The store {self.url} {_explain(error)}") from None
+
+
+def list_objects(page: Callable[..., Page], prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Names begin with the bucket. Paged here, since the time of s3fs's `find` grows with the square of the folders."""
+    bucket, _, start = prefix.partition("/")
+    more: dict[str, str] | None = {}
+    while more is not None:
+        reply = page(Bucket=bucket, Prefix=start, **more)
+        yield from ((f"{bucket}/{each['Key']}", each) for each in reply.get("Contents", []) if each["Key"][-1] != "/")
+        more = {"ContinuationToken": reply["NextContinuationToken"]} if reply.get("IsTruncated") else None
 
 
 def http_status(error: BaseException) -> int | None:

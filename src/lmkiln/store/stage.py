@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lmkiln.store.artifact import Artifact, Composite, Counts
@@ -62,7 +64,8 @@ class Stage:
     def _explain_miss(self, inputs: dict[str, Any]) -> str:
         """Name what differs from the most similar artifact of this stage."""
         store = open_store()
-        manifests = filter(None, (store.manifest(self.name, key) for key in store.keys(self.name)))
+        with ThreadPoolExecutor() as pool:
+            manifests = filter(None, pool.map(partial(store.manifest, self.name), store.keys(self.name)))
         nearest = min((differences(manifest["inputs"], inputs) for manifest in manifests), key=len, default=None)
         if nearest is None:
             return "never built"

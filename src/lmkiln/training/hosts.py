@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from lmkiln.recipe.training import Execution
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 SECONDS_TO_MEET = 3600
+# As gloo and NCCL say it.
+PEER_IS_GONE = "Connection (closed|reset) by peer|Broken pipe|remote process exited"
 
 
 @contextmanager
@@ -52,6 +55,18 @@ def wait_for_first_host(execution: Execution, find_result: Callable[[], T | None
             )
         time.sleep(1)
     return result
+
+
+@contextmanager
+def missing_no_host(execution: Execution) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if execution.hosts == 1 or not re.search(PEER_IS_GONE, str(error)):
+            raise
+        raise KilnError(
+            "Another host or rank has stopped, and its own output says why. The same command on every host resumes."
+        ) from None
 
 
 def _binds(claim: socket.socket, address: tuple[str, int]) -> bool:
