@@ -58,8 +58,13 @@ def origin_tags() -> dict[str, str]:
     from lmkiln.tracking.description import FLOW_RUN_TAG
     from lmkiln.tracking.provenance import code_tags
 
-    link = without_secrets(f"{prefect_ui()}/runs/flow-run/{flow_run.id}")
-    return code_tags() | {FLOW_RUN_TAG: link, "mlflow.source.name": f"{flow_run.flow_name}/{flow_run.name}"}
+    return code_tags() | {FLOW_RUN_TAG: flow_run_link(), "mlflow.source.name": f"{flow_run.flow_name}/{flow_run.name}"}
+
+
+def flow_run_link() -> str:
+    from prefect.runtime import flow_run
+
+    return without_secrets(f"{prefect_ui()}/runs/flow-run/{flow_run.id}")
 
 
 def link_from_prefect(link: str) -> None:

@@ -11,7 +11,7 @@ from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import is_looking_only
 from lmkiln.tasks.download import Inputs
-from lmkiln.tasks.review import tracked, tracked_run
+from lmkiln.tasks.review import tracked
 from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.kept import forget_checkpoints
@@ -38,10 +38,6 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
 
     if is_looking_only():
         return build(print)
-
-    if not tracked.get(None):  # TRANSITION
-        with tracked_run():
-            return train.__wrapped__(tokens, tokenizer, inputs, spec, data_report)
 
     from lmkiln.tracking.abandoned import close_abandoned_runs
     from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of

@@ -13,6 +13,7 @@ from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.tracking.abandoned import close_abandoned_runs
 from lmkiln.tracking.client import connection, run_link
 from lmkiln.tracking.description import SCORE
+from lmkiln.tracking.promotion import OUTCOME_TAG, OVERRIDE_TAG, VERDICT_TAG
 from lmkiln.tracking.registry import champion_of
 from lmkiln.tracking.results import VERSION_TAG
 from lmkiln.tracking.runs import KEY_TAG
@@ -63,9 +64,9 @@ def _fields(run: Run, name: str, champion_version: int | None) -> dict[str, Any]
         SCORE: metrics.get(SCORE, metrics.get(BEST_SCORE)),
         "model_version": champion_version or int(tags.get(VERSION_TAG) or 0) or None,
         "champion": champion_version is not None,
-        "outcome": tags.get("lmkiln.outcome") or tags.get(STANDING_TAG),
-        "verdict": tags.get("lmkiln.verdict"),
-        "override": tags.get("lmkiln.override"),
+        "outcome": tags.get(OUTCOME_TAG) or tags.get(STANDING_TAG),
+        "verdict": tags.get(VERDICT_TAG),
+        "override": tags.get(OVERRIDE_TAG),
         "mlflow_run_id": run.info.run_id,
         "mlflow_url": run_link(run),
     }

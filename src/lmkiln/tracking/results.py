@@ -54,7 +54,3 @@ def log_verdict(version: ModelVersion, outcome: str, reason: str, champion: Mode
         if run.data.tags.get(VERSION_TAG) != number:
             title, verdict = f"{version.name} v{number}", headline(outcome.title(), reason)
             write_description(client, run, title, verdict, champion, {VERSION_TAG: number})
-
-
-def log_results(*_: object) -> None:  # TRANSITION
-    pass
