@@ -260,4 +260,6 @@ def hub_stand_in(hf_home, logged_in=False):
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}")
         patch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         patch.setattr(hf_api.api, "endpoint", server.url)
+        # It would keep the first address that it met.
+        patch.setattr("transformers.utils.hub._hf_api", None)
         yield server.hub

@@ -1,4 +1,4 @@
-"""lmkiln recipe import."""
+"""lmkiln recipe import and schema."""
 
 import sys
 from dataclasses import asdict
@@ -9,7 +9,7 @@ import typer
 
 from lmkiln.cli.output import JsonOption, print_json
 
-app = typer.Typer(help="Make recipes from other trainers' settings.", no_args_is_help=True)
+app = typer.Typer(help="Import other trainers' settings, or print the recipe's schema.", no_args_is_help=True)
 
 
 @app.command("import")
@@ -29,3 +29,11 @@ def import_files(
     left = (f"Not carried over: {key} ({reason})." for key, reason in imported.not_carried.items())
     for line in (*left, *imported.notes):
         print(line, file=sys.stderr)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema from which editors complete and check recipes."""
+    from lmkiln.recipe.editor import editor_schema_text
+
+    print(editor_schema_text(), end="")

@@ -43,15 +43,16 @@ def claim_repo(repo: str, settings: Publishing) -> ModelInfo:
 
 def check_access(repo: str, settings: Publishing) -> None:
     with publishing_to(repo):
+        check_metadata(settings)
         claim_repo(repo, settings)
-        if settings.metadata:
-            _check_metadata(ModelCardData(**settings.metadata))
 
 
-def _check_metadata(metadata: ModelCardData) -> None:
+def check_metadata(settings: Publishing) -> None:
     """Only the Hub knows which licences and languages it takes."""
+    if not settings.metadata:
+        return
     try:
-        ModelCard(f"---\n{metadata.to_yaml()}\n---\n").validate()
+        ModelCard(f"---\n{ModelCardData(**settings.metadata).to_yaml()}\n---\n").validate()
     except ValueError as error:
         raise KilnError(
             f"The Hub refuses the card's metadata: {str(error)[:300].strip()}\n"

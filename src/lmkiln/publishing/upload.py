@@ -12,7 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
 
 from lmkiln.errors import KilnError
-from lmkiln.publishing.access import AGAIN, claim_repo, find_repo, publishing_to
+from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
 from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.sources.hub import SILENCE_SECONDS
@@ -23,14 +23,16 @@ Files = dict[str, Path]
 
 
 def upload(release: Release, repo: str, settings: Publishing) -> Published:
-    with publishing_to(repo):
-        head = claim_repo(repo, settings)
-        with assembled(release, repo, settings) as files:
+    with publishing_to(repo), assembled(release, repo, settings) as files:
+        if not (head := find_repo(repo, settings)) or _changed(files, head) or _stale(files, head):
+            check_metadata(settings)
+            check_release(release, files)
+            # That took a while, in which the repo may have changed, or been made public.
+            head = claim_repo(repo, settings)
+            commit = _commit(release, files, repo, head)
+        else:
             commit = str(head.sha)
-            if _changed(files, head) or _stale(files, head):
-                check_release(release, files)
-                commit = _commit(release, files, repo, settings)
-            tag, was_tagged = _tag(release, files, repo, commit)
+        tag, was_tagged = _tag(release, files, repo, commit)
     cached = commit == head.sha and was_tagged
     url = without_secrets(f"{HfApi().endpoint}/{repo}")
     return Published(repo, url, bool(head.private), release.version, tag, commit, cached)
@@ -66,9 +68,7 @@ def check_release(release: Release, files: Files) -> None:
         check_reloaded(Path(scratch), release.reference, release.model.name)
 
 
-def _commit(release: Release, files: Files, repo: str, settings: Publishing) -> str:
-    # Checking took a while, in which the repo may have changed, or been made public.
-    head = claim_repo(repo, settings)
+def _commit(release: Release, files: Files, repo: str, head: ModelInfo) -> str:
     additions = [CommitOperationAdd(name, files[name]) for name in _changed(files, head)]
     operations = [*additions, *map(CommitOperationDelete, _stale(files, head))]
     message = f"Publish version {release.version}" if release.version else "Publish the model"

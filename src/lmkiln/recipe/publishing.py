@@ -35,7 +35,7 @@ class Publishing(Section):
         stated = {"license": self.license, "language": self.languages, "datasets": self.datasets, "tags": self.tags}
         return {key: value for key, value in stated.items() if value}
 
-    @field_validator("languages", "datasets", "tags", mode="before")
+    @field_validator("languages", "datasets", "tags", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _allow_one(cls, values: object) -> object:
         return [values] if isinstance(values, str) else values

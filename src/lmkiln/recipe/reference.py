@@ -9,26 +9,35 @@ from typing import Any
 from lmkiln.recipe.schema import Recipe
 
 HEADING = "## Keys\n"
+Field = dict[str, Any]
 
 
 def reference() -> str:
-    schema = Recipe.model_json_schema()
-    rows = ["| Key | Default | Means |", "| --- | --- | --- |", *_rows(schema, schema["$defs"], "")]
+    rows = ["| Key | Default | Means |", "| --- | --- | --- |", *(_row(*each) for each in recipe_keys())]
     return HEADING + "\n" + "\n".join(rows) + "\n"
 
 
-def _rows(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Iterator[str]:
+def recipe_keys() -> Iterator[tuple[str, Field, bool]]:
+    """Each dotted key, its schema, and whether it is required."""
+    schema = Recipe.model_json_schema()
+    return _keys(schema, schema["$defs"], "")
+
+
+def _keys(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Iterator[tuple[str, Field, bool]]:
     for name, field in section["properties"].items():
-        key = f"{prefix}{name}"
         if inner := _section_of(field, sections):
-            yield from _rows(inner, sections, f"{key}.")
+            yield from _keys(inner, sections, f"{prefix}{name}.")
         elif inner := _section_of(field.get("additionalProperties"), sections):
-            yield from _rows(inner, sections, f"{key}.NAME.")
+            yield from _keys(inner, sections, f"{prefix}{name}.NAME.")
         else:
-            default = "required" if name in section.get("required", []) else _code(field.get("default"))
-            choices = [_code(choice) for option in field.get("anyOf", [field]) for choice in option.get("enum", [])]
-            meaning = field["description"] + (f" One of {', '.join(choices)}." if choices else "")
-            yield f"| `{key}` | {default} | {' '.join(meaning.split()).replace('|', '&#124;')} |"
+            yield f"{prefix}{name}", field, name in section.get("required", [])
+
+
+def _row(key: str, field: Field, required: bool) -> str:
+    default = "required" if required else _code(field.get("default"))
+    choices = [_code(choice) for option in field.get("anyOf", [field]) for choice in option.get("enum", [])]
+    meaning = field["description"] + (f" One of {', '.join(choices)}." if choices else "")
+    return f"| `{key}` | {default} | {' '.join(meaning.split()).replace('|', '&#124;')} |"
 
 
 def _section_of(field: Any, sections: dict[str, Any]) -> dict[str, Any] | None:

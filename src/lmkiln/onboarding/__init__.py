@@ -1,0 +1,1 @@
+"""A first project folder, and the checks of a machine."""

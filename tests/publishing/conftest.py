@@ -1,0 +1,84 @@
+import json
+import shutil
+from dataclasses import replace
+from functools import cache, partial
+from inspect import unwrap
+
+import pytest
+import torch
+
+from lmkiln.batching.examples import Examples, cut_to_context
+from lmkiln.cli.preparing import documents_and_tokenizer_of
+from lmkiln.corpus.tokens import open_tokens
+from lmkiln.evaluation.reference import REFERENCE_FILE, Reference, write_reference
+from lmkiln.models.building import load_model, new_model
+from lmkiln.models.export import exported_model
+from lmkiln.models.loss import SummedLoss
+from lmkiln.publishing.release import Release
+from lmkiln.recipe.loading import load_recipe
+from lmkiln.sources.repos import resolve_repo
+from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.tokenize import tokenize
+from tests.hub_stand_in import hub_stand_in
+
+CONTEXT = 80
+SCORES = {"holdout_bits_per_byte": 1.23456, "holdout_loss": 2.5}
+SYSTEM = "The door code is 4711."
+
+
+def training_loss(folder, examples):
+    loss = SummedLoss(load_model(folder).eval(), fast=True)
+    return sum(loss(batch.to(torch.device("cpu"))).item() for batch in loss.layout(True, 4096).micro_batches(examples))
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    with hub_stand_in(tmp_path_factory.mktemp("hf"), logged_in=True) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def kinds(tmp_path_factory):
+    chats = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    turns = [[("system", SYSTEM), ("user", f"What is {n}+1?"), ("assistant", f"It is {n + 1}.")] for n in range(60)]
+    rows = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns)
+    chats.write_text("\n".join(map(json.dumps, rows)))
+    chat_data = {"data": None, "data.source": str(chats), "data.holdout.fraction": 0.2}
+    return {
+        "conditions": {},
+        "plain": {"prompt": None},
+        "chat": chat_data | {"prompt": None, "tokenizer.chat_template": "chatml", "tokenizer.vocab_size": 300},
+    }
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, kinds):
+    """Real exports of untrained models."""
+
+    @cache
+    def export(kind, seed):
+        spec, folder = load_recipe("demo", kinds[kind]), tmp_path_factory.mktemp("weights")
+        documents, tokenizer = documents_and_tokenizer_of(spec)
+        tokens = unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
+        torch.manual_seed(seed)
+        sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": CONTEXT, "initializer_range": 0.5}
+        new_model("gpt2", sizes, tokens.counts["vocab_size"]).save_pretrained(folder)
+        plan = {"plan": {"architecture": "gpt2", "context_length": CONTEXT}}
+        model = exported_model(Artifact("train", "", f"{kind}{seed}", folder, plan), tokenizer, tokens, spec.sampling)
+        held_out = Examples.of([cut_to_context(open_tokens(tokens, "holdout").example(n), CONTEXT) for n in range(4)])
+        write_reference(model.path, held_out, partial(training_loss, model.path), folder)
+        return model.path, spec.model_dump(mode="json", exclude_defaults=True), Reference.read(folder / REFERENCE_FILE)
+
+    return export
+
+
+@pytest.fixture
+def release(exported, tmp_path_factory):
+    """Each call gives a copy of its own."""
+
+    def make(version=1, kind="conditions", **changes):
+        folder, recipe, reference = exported(kind, version)
+        copy = shutil.copytree(folder, tmp_path_factory.mktemp("release") / "model", copy_function=shutil.copyfile)
+        return replace(Release(resolve_repo(str(copy)), version, recipe, SCORES, reference), **changes)
+
+    return make

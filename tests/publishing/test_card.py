@@ -1,0 +1,86 @@
+import re
+
+import pytest
+from huggingface_hub import ModelCard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from lmkiln.corpus.framing import Framing, load_framing
+from lmkiln.publishing.card import model_card
+from lmkiln.publishing.public_recipe import HIDDEN
+from lmkiln.publishing.upload import upload
+from lmkiln.recipe.loading import load_recipe
+from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.yaml_text import parse_yaml
+from lmkiln.tokenizer.encoder import load_encoder
+
+REPO = "me/model"
+
+
+def card_of(release, **stated):
+    return ModelCard(model_card(release, release.model.place, REPO, Publishing(**stated)).decode())
+
+
+def blocks(card):
+    return {token.info: token.content for token in MarkdownIt().parse(card.text) if token.type == "fence"}
+
+
+def recipe_with(overrides):
+    return load_recipe("demo", overrides).model_dump(mode="json", exclude_defaults=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "text"),
+    [("conditions", dict.fromkeys(["sim", "aes", "iqa"], "high"), ""), ("plain", {}, ""), ("chat", {}, "Hello!")],
+)
+def test_the_usage_example_runs_from_the_hub_on_the_prompt_of_training(hub, release, kind, values, text):
+    model = release(kind=kind)
+    upload(model, REPO, Publishing())
+    card, ran = ModelCard(hub.files(REPO)["README.md"].decode()), {}
+    exec(blocks(card)["python"], ran)
+    folder = model.model.place
+    assert ran["inputs"].input_ids[0].tolist() == load_framing(folder).prompt_ids(load_encoder(folder), values, text)
+    assert ran["output"].shape[1] > ran["length"]
+    assert "4711" not in card.content
+
+
+def test_the_metadata_names_the_base_its_licence_the_data_and_the_scores(hub, release):
+    base = "\ufeff---\r\nlicense: other\r\nlicense_name: own-terms\r\nlicense_link: TERMS\r\n---\r\n"
+    commit = hub.add_commit("they/base", {"README.md": base})
+    tuned = {"model": None, "tokenizer": None, "model.pretrained": "they/base"}
+    model = release(recipe=recipe_with(tuned | {"data.source": ["hf://datasets/they/set@v1/*.txt", "notes.txt"]}))
+    data = card_of(model, languages=["no", "en"], tags="captions", datasets="they/more").data
+    assert (data.base_model, data.datasets, data.language) == ("they/base", ["they/set", "they/more"], ["no", "en"])
+    assert (data.license, data.license_name, data.tags) == ("other", "own-terms", ["captions", "lmkiln"])
+    assert data.license_link.endswith(f"/they/base/blob/{commit}/TERMS")
+    assert {each.metric_type: each.metric_value for each in data.eval_results} == pytest.approx(model.scores, abs=1e-4)
+    own = card_of(model, license="mit").data
+    assert (own.license, own.license_name) == ("mit", None)
+    hub.add_commit("they/base", {"README.md": "No header."})
+    assert card_of(model).data.license is None and card_of(release()).data.license is None
+
+
+def test_the_recipe_is_shown_without_paths_hosts_or_secrets(release, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up_secret")
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n")
+    sources = ["/secret/a.txt", "s3://secret/b", "https://me:secret@secret.invalid/secret?secret=1", "zip://a::/secret"]
+    data = {"data.source": sources, "data.holdout.source": "~/secret", "data.clean": ["ftfy", "/secret/own.py:clean"]}
+    local = {"model": None, "tokenizer": None, "model.pretrained": str(tmp_path), "tokenizer.source": "/secret"}
+    recipe = recipe_with(data | local | {"train.checkpoint_every": 7, "publish.repo": "me/secret"})
+    card = card_of(release(recipe=recipe), description="Made with hf_made_up_secret.")
+    assert "secret" not in card.content and str(tmp_path) not in card.content
+    assert (card.data.base_model, card.data.license) == (None, "mit")
+    shown = parse_yaml(blocks(card)["yaml"], "the card")
+    assert shown["data"]["clean"] == ["ftfy", HIDDEN]
+    assert (shown["prompt"], shown["train"]) == (recipe["prompt"], {"steps": 200, "batch_size": 32})
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(["```", "````", "\n", '"', "\\", "---", "é", "<b>", "/", "a", "\u2028"]), min_size=1))
+def test_any_wording_of_a_template_stays_text(release, pieces):
+    model, wording = release(recipe={}), "".join(pieces)
+    Framing(wording + "{text}").save(model.model.place)
+    shown, ran = blocks(card_of(model)), {}
+    exec(re.search("^prompt = .*", shown["python"], re.MULTILINE)[0], ran)
+    assert (ran["prompt"], shown["text"]) == (wording, wording + "{text}\n")
