@@ -40,3 +40,12 @@ deployments:
     description: Converts a tokenizer to a verified tokenizer.json. Needs `source` and `out`.
     entrypoint: lmkiln.flows.convert_tokenizer.convert_tokenizer
     work_pool: {name: lmkiln}
+
+  - name: coco
+    description: Retrains when the data or the recipe has changed. `lmkiln schedule coco` turns it on.
+    entrypoint: lmkiln.flows.retrain_lm.retrain_lm
+    work_pool: {name: lmkiln}
+    parameters: {recipe: coco}
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
+    schedules:
+      - {cron: 0 3 * * *, active: false}

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+from lmkiln.publishing.release import Published
 from lmkiln.recipe.schema import Recipe
 from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.data_report import report_data
 from lmkiln.tasks.download import Inputs, download
 from lmkiln.tasks.evaluate import Evaluated, evaluate
+from lmkiln.tasks.preface import Inheritance
 from lmkiln.tasks.preprocess import preprocess
+from lmkiln.tasks.publish import publish
 from lmkiln.tasks.register import Registered, register
+from lmkiln.tasks.review import record_results, tracked_run
 from lmkiln.tasks.tokenize import tokenize
 from lmkiln.tasks.train import train
 from lmkiln.tasks.train_tokenizer import train_tokenizer
@@ -21,24 +25,46 @@ class Prepared:
     tokenizer: Artifact
     tokens: Artifact
     report: str
+    inherited: Inheritance
 
 
 @dataclass(frozen=True)
-class Trained:
+class Candidate:
     weights: Artifact
     evaluated: Evaluated
+
+
+@dataclass(frozen=True)
+class Trained(Candidate):
     registered: Registered
+    published: Published | None
 
 
 def prepare_tokens(spec: Recipe) -> Prepared:
-    inputs = download(spec.data, spec.tokenizer, spec.model)
+    return tokens_from(download(spec.data, spec.tokenizer, spec.model), spec, Inheritance())
+
+
+def tokens_from(inputs: Inputs, spec: Recipe, inherited: Inheritance) -> Prepared:
     documents = preprocess(inputs, spec.data, spec.prompt)
-    tokenizer = train_tokenizer(documents, inputs, spec.tokenizer, spec.prompt)
-    tokens = tokenize(documents, tokenizer, spec.data, spec.prompt)
-    return Prepared(inputs, documents, tokenizer, tokens, report_data(inputs, documents, tokenizer, tokens))
+    tokenizer = train_tokenizer(documents, inputs, spec.tokenizer, spec.prompt, inherited.tokenizer)
+    tokens = tokenize(documents, tokenizer, spec.data, inherited.pinned(spec.prompt))
+    return Prepared(inputs, documents, tokenizer, tokens, report_data(inputs, documents, tokenizer, tokens), inherited)
+
+
+def train_candidate(spec: Recipe, data: Prepared) -> Candidate:
+    spec, inputs = data.inherited.starting(spec, data.inputs)
+    with tracked_run():
+        weights = train(data.tokens, data.tokenizer, inputs, spec, data.report)
+        evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec)
+        record_results(spec.name, weights, evaluated.evaluation)
+    return Candidate(weights, evaluated)
+
+
+def deliver(spec: Recipe, data: Prepared, candidate: Candidate) -> Trained:
+    start = data.inherited.weights or data.inputs.model
+    registered = register(candidate.evaluated, candidate.weights, data.tokenizer, start, spec, data.inputs)
+    return Trained(candidate.weights, candidate.evaluated, registered, publish(spec.name, spec.publish, registered))
 
 
 def train_model(spec: Recipe, data: Prepared) -> Trained:
-    weights = train(data.tokens, data.tokenizer, data.inputs, spec, data.report)
-    evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec.sampling, spec.train.device)
-    return Trained(weights, evaluated, register(evaluated, weights, data.tokens, spec.name))
+    return deliver(spec, data, train_candidate(spec, data))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
@@ -9,6 +10,8 @@ from prefect.artifacts import create_markdown_artifact
 from lmkiln.evaluation.stage import read_samples
 from lmkiln.evaluation.summary_text import summary_text
 from lmkiln.flows.graph import Prepared, Trained
+from lmkiln.publishing.release import Published
+from lmkiln.tasks.preface import Unchanged
 from lmkiln.tasks.stage_task import Stages
 
 log = logging.getLogger(__name__)
@@ -20,7 +23,7 @@ STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "eva
 def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
     return {
         "name": name,
-        "stages": {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in STAGES},
+        "stages": _all_stages(stages),
         "data": {count: data.tokens.counts[count] for count in ("documents", "train_tokens", "holdout_tokens")},
         "tokenizer_dir": str(data.tokenizer.path),
     }
@@ -34,6 +37,10 @@ def summarize_model(trained: Trained) -> Summary:
         "mlflow_run_id": registered.run_id,
         "mlflow_url": registered.link,
         "promoted": registered.promoted,
+        "outcome": registered.outcome,
+        "verdict": registered.verdict,
+        "champion_version": registered.champion,
+        "published": trained.published and trained.published.summary(),
         "metrics": {name: scores[name] for name in ("holdout_loss", "holdout_bits_per_byte")}
         | {name: speeds[name] for name in ("examples_per_second", "tokens_per_second", "train_seconds")},
         "conditions": scores["conditions"],
@@ -42,8 +49,27 @@ def summarize_model(trained: Trained) -> Summary:
     }
 
 
-def published(summary: Summary) -> Summary:
+def summarize_unchanged(name: str, stages: Stages, unchanged: Unchanged, sent: Published | None) -> Summary:
+    """The run and the verdict are those that this data and recipe had before."""
+    return {
+        "name": name,
+        "stages": _all_stages(stages),
+        "mlflow_run_id": unchanged.run_id,
+        "mlflow_url": unchanged.link,
+        "promoted": False,
+        "outcome": "unchanged",
+        "verdict": unchanged.verdict,
+        "champion_version": unchanged.champion,
+        "published": sent and sent.summary(),
+    }
+
+
+def published(summary: Summary, in_words: Callable[[Summary], str] = summary_text) -> Summary:
     """A deployment's run has no caller to print it."""
-    log.info("%s", summary_text(summary), extra={"only_for_prefect": True})
+    log.info("%s", in_words(summary), extra={"only_for_prefect": True})
     create_markdown_artifact(f"```json\n{json.dumps(summary, indent=1)}\n```", key=SUMMARY_ARTIFACT)
     return summary
+
+
+def _all_stages(stages: Stages) -> Stages:
+    return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in STAGES}

@@ -11,13 +11,16 @@ from lmkiln.flows.ways_out import offering_other_data
 from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
+from lmkiln.tasks.assist import assist
+from lmkiln.tasks.publish import check_publishing
 from lmkiln.tasks.stage_task import recording_stages
+from lmkiln.training.hosts import first_host
 
 
 @flow(name="train-lm", persist_result=False)
 @reported
 def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> Summary:
-    """Train, evaluate and register the model that a recipe describes.
+    """Train and evaluate the model that a recipe describes, and promote it if it beats the champion.
 
     Args:
         recipe: A YAML file or a built-in name, or several to merge from left to right.
@@ -25,7 +28,12 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
     """
     spec = load_recipe(recipe, overrides)
     check_architecture(spec.model.part(Shape))
-    with recording_stages() as stages, offering_other_data(spec):
+    with first_host(spec.train) as is_first, recording_stages() as stages, offering_other_data(spec):
+        if not is_first:
+            data = prepare_tokens(spec)
+            assist(data.tokens, data.tokenizer, data.inputs, spec)
+            return published(summarize_data(spec.name, stages, data))
+        check_publishing(spec.publish)
         data = prepare_tokens(spec)
         trained = train_model(spec, data)
     return published(summarize_data(spec.name, stages, data) | summarize_model(trained))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from lmkiln.evaluation.stage import evaluated
+from lmkiln.corpus.held_out import HeldOut
+from lmkiln.evaluation.stage import bits_line, evaluated
 from lmkiln.models.export import exported_model
-from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.schema import Recipe
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.keys import Unhashed
 from lmkiln.tasks.stage_task import stage_task
@@ -14,6 +15,7 @@ from lmkiln.tasks.stage_task import stage_task
 class Evaluated:
     model: Artifact
     evaluation: Artifact
+    held_out: HeldOut
 
     @property
     def cached(self) -> bool:
@@ -22,12 +24,11 @@ class Evaluated:
 
 def _describe(result: Evaluated) -> str:
     counts = result.evaluation.counts
-    return f"held-out loss {counts['holdout_loss']:.4f}, {counts['holdout_bits_per_byte']:.4f} bits per byte"
+    return f"held-out loss {counts['holdout_loss']:.4f}, {bits_line(counts)}"
 
 
 @stage_task("evaluate", _describe)
-def evaluate(
-    weights: Artifact, documents: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, device: str
-) -> Evaluated:
-    model = exported_model(weights, tokenizer, tokens, sampling)
-    return Evaluated(model, evaluated(model, documents, tokens, Unhashed(device)))
+def evaluate(weights: Artifact, documents: Artifact, tokenizer: Artifact, tokens: Artifact, spec: Recipe) -> Evaluated:
+    model = exported_model(weights, tokenizer, tokens, spec.sampling)
+    held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
+    return Evaluated(model, evaluated(model, held_out, tokens, Unhashed(spec.train.device)), held_out)

@@ -1,12 +1,18 @@
-"""The register task. It is an effect, so MLflow is asked whether it is done, not the store."""
+"""The register task, with the gate. It is an effect, so MLflow is asked whether it is done, not the store."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from lmkiln.errors import KilnError
+from lmkiln.recipe.schema import Recipe
+from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.folder import open_store
 from lmkiln.store.stage import WouldBuild, is_looking_only
+from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.evaluate import Evaluated
+from lmkiln.tasks.requests import request_tag
+from lmkiln.tasks.review import record_verdict
 from lmkiln.tasks.stage_task import stage_task
 
 
@@ -15,30 +21,54 @@ class Registered:
     run_id: str
     link: str
     version: int
-    promoted: bool
+    outcome: str
     verdict: str
+    champion: int | None
+    """The version that has the alias now."""
     cached: bool
 
+    @property
+    def promoted(self) -> bool:
+        return self.champion == self.version
 
-@stage_task("register", lambda result: f"version {result.version}, {result.verdict}")
-def register(result: Evaluated, weights: Artifact, tokens: Artifact, name: str) -> Registered:
+
+@stage_task("register", lambda result: f"version {result.version}, {result.outcome}")
+def register(
+    result: Evaluated, weights: Artifact, tokenizer: Artifact, start: Repo | None, spec: Recipe, inputs: Inputs
+) -> Registered:
+    """`start` is the model whose weights the training began with."""
+    from lmkiln.tasks.gate import enter, hold_against
     from lmkiln.tracking.client import connection, run_link
-    from lmkiln.tracking.promotion import VERDICT_TAG, judge, standing_tags
-    from lmkiln.tracking.registry import add_version, champion_of, find_version
-    from lmkiln.tracking.results import log_results
+    from lmkiln.tracking.promotion import judge, verdict_on
+    from lmkiln.tracking.registry import champion_of, find_version
     from lmkiln.tracking.runs import find_run
 
-    with open_store().lock("register", name), connection() as client:
-        run = find_run(client, name, weights.key)
-        known = run and find_version(client, name, result.model, run.info.run_id)
-        if is_looking_only() and not known:
-            raise WouldBuild("MLflow does not have this model")
+    with open_store().lock("register", spec.name), connection() as client:
+        run = find_run(client, spec.name, weights.key)
+        version = run and find_version(client, spec.name, result.model, run.info.run_id)
+        earlier = version and verdict_on(client, version)
+        if is_looking_only() and not earlier:
+            raise WouldBuild("MLflow has no verdict on this model")
         if not run:
             raise KilnError("The MLflow run was deleted while it trained. The same command records it again.")
-        if not (version := known):
-            log_results(client, run.info.run_id, weights, result.evaluation)
-            version = add_version(client, name, run, result.model, standing_tags(result.evaluation, tokens))
-        verdict = version.tags.get(VERDICT_TAG) or judge(client, version)
-        champion = champion_of(client, name)
-    promoted = champion is not None and champion.version == version.version
-    return Registered(run.info.run_id, run_link(run), int(version.version), promoted, verdict, cached=bool(known))
+        version = version or enter(client, run, result, tokenizer, start, spec, inputs)
+        verdict = earlier or judge(client, version, partial(hold_against, client, version, result, spec, inputs))
+        champion = champion_of(client, spec.name)
+        standing = (int(version.version), verdict.outcome, verdict.reason, champion and int(champion.version))
+        registered = Registered(run.info.run_id, run_link(run), *standing, cached=bool(earlier))
+        if not earlier:
+            _announce(spec.name, registered)
+        record_verdict(spec.name, weights, result.evaluation, version, verdict)
+        if not is_looking_only() and (request := request_tag(spec, inputs)) not in run.data.tags:
+            client.set_tag(run.info.run_id, request, "judged")
+    return registered
+
+
+def _announce(name: str, registered: Registered) -> None:
+    from prefect.events import emit_event
+
+    emit_event(
+        f"lmkiln.model.{registered.outcome}",
+        {"prefect.resource.id": f"lmkiln.model.{name}", "prefect.resource.name": name},
+        payload={"version": registered.version, "reason": registered.verdict, "url": registered.link},
+    )

@@ -1,4 +1,4 @@
-"""The train-tokenizer stage: imports the recipe's tokenizer, or trains one on the training side."""
+"""The train-tokenizer stage: imports the recipe's tokenizer, trains one on the training side, or takes a given one."""
 
 from functools import partial
 
@@ -14,7 +14,11 @@ from lmkiln.tokenizer.stages import imported_tokenizer, trained_tokenizer
 
 
 @stage_task("train-tokenizer", lambda tokenizer: summarize_tokenizer(tokenizer.counts))
-def train_tokenizer(documents: Artifact, inputs: Inputs, settings: Tokenizer, prompt: Prompt | None) -> Artifact:
+def train_tokenizer(
+    documents: Artifact, inputs: Inputs, settings: Tokenizer, prompt: Prompt | None, given: Artifact | None = None
+) -> Artifact:
+    if given:
+        return given
     if inputs.tokenizer:
         return imported_tokenizer(
             inputs.tokenizer, settings.all_special_tokens, settings.pattern, settings.chat_template

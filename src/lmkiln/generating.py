@@ -3,18 +3,15 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from lmkiln.corpus.framing import FRAMING_FILE, load_framing
+from lmkiln.corpus.framing import load_framing
 from lmkiln.evaluation.prompts import every_combination
 from lmkiln.models.export import saved_sampling
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.loading import changed_sampling
-from lmkiln.sources.repos import Repo, resolve_repo
-from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
+from lmkiln.tasks.named_model import resolve_model, tokenizer_folder
 from lmkiln.tokenizer.encoder import load_encoder
-from lmkiln.tokenizer.stages import imported_tokenizer
 
 
 def generate_samples(
@@ -27,8 +24,8 @@ def generate_samples(
     sampling: Mapping[str, Any],
     watch: Callable[[str], None] | None,
 ) -> list[dict[str, Any]]:
-    repo = resolve_repo(_location(model))
-    folder, tokenizer, draw = fetch_model(repo), _tokenizer_folder(repo), random.Random(seed)
+    repo = resolve_model(model)
+    folder, tokenizer, draw = fetch_model(repo), tokenizer_folder(repo), random.Random(seed)
     framing, chosen = load_framing(tokenizer), changed_sampling(saved_sampling(folder), sampling)
     free = {name: levels for name, levels in framing.levels.items() if name not in conditions}
     asked = [
@@ -52,21 +49,3 @@ def _free_levels(free: dict[str, list[str]], all_levels: bool, count: int, draw:
     if all_levels:
         return [levels for levels in every_combination(free) for _ in range(count)]
     return [{name: draw.choice(levels) for name, levels in free.items()} for _ in range(count)]
-
-
-def _tokenizer_folder(repo: Repo) -> Path:
-    """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
-    if FRAMING_FILE in repo.files:
-        return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, FRAMING_FILE])
-    return imported_tokenizer(repo, []).path
-
-
-def _location(model: str) -> str:
-    name, at, label = model.partition("@")
-    if not at or Path(model).exists():
-        return model
-    from lmkiln.tracking.client import connection
-    from lmkiln.tracking.registry import model_folder, named_version
-
-    with connection() as client:
-        return str(model_folder(client, named_version(client, name, label)))

@@ -1,13 +1,25 @@
 """lmkiln promote."""
 
+from typing import Annotated
 
-def promote(name: str, version: str) -> None:
-    """Make a version of a registered model its champion."""
-    from lmkiln.tracking import promotion
-    from lmkiln.tracking.client import connection
-    from lmkiln.tracking.registry import named_version
+import typer
 
-    with connection() as client:
-        chosen = named_version(client, name, version)
-        promotion.promote(client, chosen)
-    print(f"{name}@champion is now version {chosen.version}.")
+from lmkiln import api
+from lmkiln.cli.output import JsonOption, print_json
+
+
+def promote(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    version: Annotated[str, typer.Argument(metavar="VERSION", help="A number, an alias or latest.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Make a version the champion, over the gate's verdict or to roll back. A published model is sent again."""
+    result = api.promote(name, version)
+    if as_json:
+        print_json(result)
+        return
+    print(f"{name}@champion is now version {result['champion_version']}.")
+    if rolled_back := result["rolled_back"]:
+        print(f"Rolled back, and promoted again only by hand: version {', '.join(map(str, rolled_back))}.")
+    if published := result["published"]:
+        print(f"Hub: {published['url']}")

@@ -1,6 +1,6 @@
 """Whether a condition works: held-out text should be likelier under its true level than under the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,34 @@ CONVINCING = 3.0
 MOST_OTHER_LEVELS = 3
 
 
-def judge_condition(swap: LevelSwap, summed_loss: Callable[[Examples], float], context_length: int) -> dict[str, Any]:
-    def loss_and_tokens(examples: list[Example]) -> tuple[float, int]:
-        cut = Examples.of([cut_to_context(example, context_length) for example in examples])
-        return summed_loss(cut), max(cut.supervised, 1)
+def judge_conditions(
+    swaps: Iterable[LevelSwap], summed_losses: Callable[[Sequence[Examples]], list[float]], context_length: int
+) -> dict[str, dict[str, Any]]:
+    known: dict[tuple[bytes, bytes], float] = {}
 
-    count = len(swap.levels)
+    def losses_and_tokens(groups: list[list[Example]]) -> np.ndarray:
+        """Under their true levels the rows are the same for every condition, and are scored once."""
+        cut = [Examples.of([cut_to_context(example, context_length) for example in group]) for group in groups]
+        keys = [(examples.inputs.tobytes(), examples.targets.tobytes()) for examples in cut]
+        new = {key: examples for key, examples in zip(keys, cut, strict=True) if key not in known}
+        known.update(zip(new, summed_losses(list(new.values())), strict=True))
+        return np.array([[known[key] for key in keys], [max(examples.supervised, 1) for examples in cut]])
+
+    return {swap.name: _judge(*losses_and_tokens(_groups(swap))) for swap in swaps if len(swap.levels) > 1}
+
+
+def _groups(swap: LevelSwap) -> list[list[Example]]:
+    """In turn, some rows under their true levels and the same rows under the others."""
+    count, groups = len(swap.levels), []
     shifts = range(1, min(count, MOST_OTHER_LEVELS + 1))
-    scores = []
     for rows in np.array_split(np.arange(len(swap.true_levels)), min(GROUPS, len(swap.true_levels))):
-        true = [swap.examples[swap.true_levels[row]][row] for row in rows]
-        others = [swap.examples[(swap.true_levels[row] + shift) % count][row] for row in rows for shift in shifts]
-        scores.append([loss_and_tokens(true), loss_and_tokens(others)])
-    losses, tokens = np.moveaxis(np.array(scores), 2, 0)
+        groups.append([swap.examples[swap.true_levels[row]][row] for row in rows])
+        groups.append([swap.examples[(swap.true_levels[row] + shift) % count][row] for row in rows for shift in shifts])
+    return groups
+
+
+def _judge(losses: np.ndarray, tokens: np.ndarray) -> dict[str, Any]:
+    losses, tokens = losses.reshape(-1, 2), tokens.reshape(-1, 2)
     gains = np.diff(losses / tokens, axis=1)
     works = len(gains) == GROUPS and gains.mean() > CONVINCING * gains.std(ddof=1) / GROUPS**0.5
     true_loss, other_loss = (losses.sum(axis=0) / tokens.sum(axis=0)).tolist()

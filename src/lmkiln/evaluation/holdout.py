@@ -1,4 +1,4 @@
-"""The part of the holdout that is scored, cut to a model's context."""
+"""The held-out tokens that a run scores while it trains, cut to the model's context."""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmkiln.batching.examples import Example, Examples
+from lmkiln.corpus.held_out import SCORED_BYTES
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.errors import KilnError
-
-SCORED_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class HeldOutText:
 
 def held_out_text(holdout: Tokens, context_length: int, most_bytes: int = SCORED_BYTES) -> HeldOutText:
     """Those with the lowest hashes, so that the choice depends on neither the order nor the tokenizer."""
-    windows: list[Example] = []
+    cut: list[Example] = []
     text_bytes = 0.0
     for number in holdout.by_hash():
         ids, loss_mask = holdout.example(number)
@@ -35,17 +34,17 @@ def held_out_text(holdout: Tokens, context_length: int, most_bytes: int = SCORED
         # A whole book must not fill the sample alone.
         length = context_length + 1 if holdout.prompted else max(2, int(len(ids) * most_bytes / 8 / max(size, 1)))
         text_bytes += size * loss_mask[:length].sum() / loss_mask.sum()
-        windows += _windows(ids[:length], loss_mask[:length], holdout.opening_id, context_length)
+        cut += windows(ids[:length], loss_mask[:length], holdout.opening_id, context_length)
         if text_bytes >= most_bytes:
             break
     if not text_bytes:
         raise KilnError(f"The prompts alone fill the {context_length} tokens of model.context_length. Raise it.")
-    return HeldOutText(Examples.of(windows), text_bytes)
+    return HeldOutText(Examples.of(cut), text_bytes)
 
 
-def _windows(ids: np.ndarray, loss_mask: np.ndarray, opening_id: int, context_length: int) -> Iterator[Example]:
+def windows(ids: np.ndarray, loss_mask: np.ndarray, opening_id: int, context_length: int) -> Iterator[Example]:
     """They overlap by a token, so that each is predicted once."""
-    if loss_mask[0]:
+    if loss_mask[:1].any():
         ids, loss_mask = np.insert(ids, 0, opening_id), np.insert(loss_mask, 0, False)
     for start in range(0, len(ids) - 1, context_length):
         yield ids[start : start + context_length + 1], loss_mask[start : start + context_length + 1]

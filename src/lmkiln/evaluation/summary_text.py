@@ -8,33 +8,48 @@ from lmkiln.printable import printable
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 240
+Summary = dict[str, Any]
 
 
-def summary_text(summary: dict[str, Any]) -> str:
-    data = summary["data"]
-    if "metrics" not in summary:
-        sizes = "{documents:,} documents: {train_tokens:,} tokens to train on, {holdout_tokens:,} held out".format(
-            **data
-        )
-        return f"{sizes}\nTokenizer: {summary['tokenizer_dir']}"
-    metrics, samples = summary["metrics"], summary["samples"]
-    spread = (
-        sorted({number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN)})
-        if samples
-        else []
-    )
-    conditions = [
-        word
-        for name, level in (samples[-1]["conditions"] if samples else {}).items()
-        for word in ("--condition", f"{name}={level}")
+def summary_text(summary: Summary) -> str:
+    if "outcome" not in summary:
+        sizes = "{documents:,} documents: {train_tokens:,} tokens to train on, {holdout_tokens:,} held out"
+        return f"{sizes.format(**summary['data'])}\nTokenizer: {summary['tokenizer_dir']}"
+    links = [
+        f"MLflow: {summary['mlflow_url']}",
+        *([f"Hub:    {sent['url']}"] if (sent := summary["published"]) else []),
     ]
+    if summary["outcome"] == "unchanged":
+        return "\n".join([verdict_line(summary), *links])
+    metrics = summary["metrics"]
     lines = [
         "Samples:",
-        *(f"  {printable(sample_line(samples[number])[:SAMPLE_CHARACTERS])}" for number in spread),
+        *(f"  {printable(sample_line(sample)[:SAMPLE_CHARACTERS])}" for sample in _spread(summary["samples"])),
         f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
+        verdict_line(summary),
         f"Model:  {summary['model_dir']}",
-        f"MLflow: {summary['mlflow_url']}",
-        f"Try it: lmkiln generate {summary['name']}@{summary['model_version']} {shlex.join(conditions)}".rstrip(),
+        *links,
+        f"Try it: {_generate_command(summary)}",
     ]
     return "\n".join(lines)
+
+
+def verdict_line(summary: Summary) -> str:
+    outcome, champion = summary["outcome"], summary["champion_version"]
+    standing = f" The champion is version {champion}." if champion else ""
+    if outcome == "unchanged":
+        return f"Unchanged: this data and this recipe have had their verdict.{standing}"
+    is_as_judged = summary["promoted"] == (outcome == "promoted")
+    return f"Version {summary['model_version']} was {outcome}. {summary['verdict']}{'' if is_as_judged else standing}"
+
+
+def _spread(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    numbers = {number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN)}
+    return [sample for number, sample in enumerate(samples) if number in numbers]
+
+
+def _generate_command(summary: Summary) -> str:
+    levels = summary["samples"][-1]["conditions"] if summary["samples"] else {}
+    conditions = [word for name, level in levels.items() for word in ("--condition", f"{name}={level}")]
+    return shlex.join(["lmkiln", "generate", f"{summary['name']}@{summary['model_version']}", *conditions])

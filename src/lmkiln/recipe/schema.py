@@ -4,10 +4,13 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from lmkiln.errors import KilnError
 from lmkiln.recipe.model import Model
 from lmkiln.recipe.preparation import Preparation
 from lmkiln.recipe.prompt import Prompt
+from lmkiln.recipe.publishing import Publishing
 from lmkiln.recipe.reading import Origin, Reading
+from lmkiln.recipe.retraining import Retraining
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.section import Section
 from lmkiln.recipe.tokenizer import Tokenizer
@@ -33,8 +36,17 @@ class Recipe(Section):
     """The horizon, the optimizer and the devices."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How the run's samples are drawn, and the exported model's defaults."""
+    retrain: Retraining = Field(default_factory=Retraining)
+    """What retraining starts from, and what it keeps."""
+    publish: Publishing = Field(default_factory=Publishing)
+    """Where the champion is published, if anywhere."""
 
     @model_validator(mode="after")
     def _tokenizer_suits_the_model(self) -> Self:
         self.tokenizer.check_against(self.model)
         return self
+
+
+def check_retraining(spec: Recipe) -> None:
+    if spec.train.hosts > 1:
+        raise KilnError("Retraining runs on one worker, so train.hosts must be 1. Use train.processes for its GPUs.")

@@ -1,40 +1,142 @@
-"""Whether a new version becomes the champion."""
+"""Whether a new version becomes the champion, and the record of why."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
 
 from mlflow import MlflowClient
+from mlflow.entities import RunTag
 from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.store.artifact import Artifact
-from lmkiln.tracking.registry import CHAMPION, champion_of
+from lmkiln.evaluation.scores import CONFIDENCE, Comparison, NotComparable
+from lmkiln.store.folder import open_store
+from lmkiln.tracking.pedigree import WEIGHTS_TAG
+from lmkiln.tracking.registry import CHAMPION, champion_of, versions_of
 
-SCORE_TAG = "holdout_bits_per_byte"
-TOKENS_TAG = "lmkiln.tokens"
+OUTCOME_TAG = "lmkiln.outcome"
 VERDICT_TAG = "lmkiln.verdict"
+AGAINST_TAG = "lmkiln.against"
+OVERRIDE_TAG = "lmkiln.override"
+CROWNED_TAG = "lmkiln.has_been_champion"
+# On the registered model and by the weights, so that it outlives the version and holds for any copy of it.
+ROLLED_BACK = "lmkiln.rolled_back."
+Outcome = Literal["promoted", "rejected"]
 
 
-def standing_tags(evaluation: Artifact, tokens: Artifact) -> dict[str, str]:
-    """What a version carries to be judged by."""
-    return {SCORE_TAG: repr(evaluation.counts[SCORE_TAG]), TOKENS_TAG: tokens.checksum}
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str
+    champion: ModelVersion | None
+    """The version that it was held against, unless that has been pruned."""
 
 
-def judge(client: MlflowClient, candidate: ModelVersion) -> str:
-    """Promote it if it has earned that, and record why or why not."""
-    wins, verdict = _compare(candidate, champion_of(client, candidate.name))
-    if wins:
-        promote(client, candidate)
-    client.set_model_version_tag(candidate.name, candidate.version, VERDICT_TAG, verdict)
+def verdict_on(client: MlflowClient, version: ModelVersion) -> Verdict | None:
+    """A version is judged once."""
+    return _stored(client, version, version.tags[OUTCOME_TAG]) if OUTCOME_TAG in version.tags else None
+
+
+def judge(client: MlflowClient, candidate: ModelVersion, duel: Callable[[ModelVersion], Comparison]) -> Verdict:
+    """Promote it if it has earned that. Its outcome is written last, so a run that is killed here judges again."""
+    champion = champion_of(client, candidate.name)
+    if champion and champion.version == candidate.version:
+        verdict = _stored(client, candidate, "promoted")
+    else:
+        verdict = _decide(client, candidate, champion, duel)
+        _tag(client, candidate, {VERDICT_TAG: verdict.reason, AGAINST_TAG: str(champion.version) if champion else ""})
+        if verdict.outcome == "promoted":
+            _crown(client, candidate, champion)
+    _tag(client, candidate, {VERDICT_TAG: verdict.reason, OUTCOME_TAG: verdict.outcome})
     return verdict
 
 
-def promote(client: MlflowClient, chosen: ModelVersion) -> None:
+def promote(client: MlflowClient, chosen: ModelVersion) -> list[int]:
+    """By hand, whatever the scores. Gives the versions that this rolls back."""
+    with open_store().lock("register", chosen.name):
+        champion, rolled_back = champion_of(client, chosen.name), []
+        if not champion or champion.version != chosen.version:
+            _mark_as_champion(client, champion)
+            rolled_back = _note_rollbacks(client, chosen)
+            client.delete_registered_model_tag(chosen.name, _rollback_tag(chosen))
+            _crown(client, chosen, None)
+            instead = f", in place of version {champion.version}" if champion else ""
+            _tag(client, chosen, {OVERRIDE_TAG: f"Promoted by hand{instead}."})
+    return rolled_back
+
+
+def _decide(
+    client: MlflowClient,
+    candidate: ModelVersion,
+    champion: ModelVersion | None,
+    duel: Callable[[ModelVersion], Comparison],
+) -> Verdict:
+    if champion:
+        # The alias may have been moved back in MLflow's own pages.
+        _note_rollbacks(client, champion, but=candidate)
+    by_hand = f"`lmkiln promote {candidate.name} {candidate.version}` overrides this."
+    if twin := client.get_registered_model(candidate.name).tags.get(_rollback_tag(candidate)):
+        return Verdict("rejected", f"It has the weights of version {twin}, which was rolled back. {by_hand}", champion)
+    if not champion:
+        return Verdict("promoted", "There was no champion.", None)
+    if champion.tags.get(WEIGHTS_TAG) == candidate.tags[WEIGHTS_TAG]:
+        return Verdict("rejected", f"It has the same weights as version {champion.version}. {by_hand}", champion)
+    try:
+        return _by_scores(duel(champion), champion)
+    except NotComparable as obstacle:
+        reason = f"It cannot be compared with version {champion.version}: {obstacle}. {by_hand}"
+        return Verdict("rejected", reason, champion)
+
+
+def _by_scores(scores: Comparison, champion: ModelVersion) -> Verdict:
+    finding = "Better" if scores.high < 0 else "Worse" if scores.low > 0 else "Not clearly better"
+    reason = (
+        f"{finding} than version {champion.version}: {scores.candidate:.4f} bits per byte against "
+        f"{scores.champion:.4f} on {scores.scored_bytes:,} held-out bytes, a difference of {scores.difference:+.4f} "
+        f"({CONFIDENCE:.0%} interval {scores.low:+.4f} to {scores.high:+.4f})."
+    )
+    return Verdict("promoted" if scores.high < 0 else "rejected", reason, champion)
+
+
+def _note_rollbacks(client: MlflowClient, champion: ModelVersion, but: ModelVersion | None = None) -> list[int]:
+    """A version has been rolled back if it was the champion, and an older one is now."""
+    marks, noted = client.get_registered_model(champion.name).tags, []
+    for version in versions_of(client, champion.name, f"tags.`{CROWNED_TAG}` = 'true'"):
+        is_later = int(version.version) > int(champion.version) and not (but and but.version == version.version)
+        if is_later and _rollback_tag(version) not in {*marks, _rollback_tag(champion)}:
+            _tag(client, version, {OVERRIDE_TAG: f"Rolled back to version {champion.version}."})
+            client.set_registered_model_tag(champion.name, _rollback_tag(version), str(version.version))
+            noted.append(int(version.version))
+    return noted
+
+
+def _rollback_tag(version: ModelVersion) -> str:
+    return f"{ROLLED_BACK}{version.tags.get(WEIGHTS_TAG, version.version)}"
+
+
+def _crown(client: MlflowClient, chosen: ModelVersion, displaced: ModelVersion | None) -> None:
+    _mark_as_champion(client, displaced)
+    _mark_as_champion(client, chosen)
     client.set_registered_model_alias(chosen.name, CHAMPION, chosen.version)
 
 
-def _compare(candidate: ModelVersion, champion: ModelVersion | None) -> tuple[bool, str]:
-    if not champion or champion.version == candidate.version:
-        return True, "promoted, as there was no champion"
-    if champion.tags.get(TOKENS_TAG) != candidate.tags[TOKENS_TAG]:
-        command = f"lmkiln promote {candidate.name} {candidate.version}"
-        return False, f"not promoted: champion {champion.version} was scored on other data; `{command}` promotes it"
-    ours, theirs = (float(each.tags[SCORE_TAG]) for each in (candidate, champion))
-    scores = f"{ours:.4f} bits per byte against {theirs:.4f} for version {champion.version}"
-    return ours < theirs, f"promoted: {scores}" if ours < theirs else f"not promoted: {scores}"
+def _mark_as_champion(client: MlflowClient, version: ModelVersion | None) -> None:
+    if version and CROWNED_TAG not in version.tags:
+        client.set_model_version_tag(version.name, version.version, CROWNED_TAG, "true")
+
+
+def _stored(client: MlflowClient, version: ModelVersion, outcome: Outcome) -> Verdict:
+    against = version.tags.get(AGAINST_TAG)
+    rivals = versions_of(client, version.name, f"version_number = {against}") if against else []
+    return Verdict(outcome, version.tags.get(VERDICT_TAG, "Promoted by hand."), next(iter(rivals), None))
+
+
+def _tag(client: MlflowClient, version: ModelVersion, tags: dict[str, str]) -> None:
+    tag_run_of(client, version, tags)
+    for name, value in tags.items():
+        client.set_model_version_tag(version.name, version.version, name, value)
+
+
+def tag_run_of(client: MlflowClient, version: ModelVersion, tags: dict[str, str]) -> None:
+    """MLflow refuses tags for a run that was deleted, and its version may well live on."""
+    if version.run_id and client.get_run(version.run_id).info.lifecycle_stage == "active":
+        client.log_batch(version.run_id, tags=[RunTag(name, value) for name, value in tags.items()])

@@ -1,0 +1,26 @@
+"""From a folder, a Hub id or NAME@champion to the files of a model and of its tokenizer."""
+
+from pathlib import Path
+
+from lmkiln.corpus.framing import FRAMING_FILE
+from lmkiln.sources.repos import Repo, resolve_repo
+from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
+from lmkiln.tokenizer.stages import imported_tokenizer
+
+
+def resolve_model(model: str) -> Repo:
+    name, at, label = model.partition("@")
+    if not at or Path(model).exists():
+        return resolve_repo(model)
+    from lmkiln.tracking.client import connection
+    from lmkiln.tracking.registry import model_folder, named_version
+
+    with connection() as client:
+        return resolve_repo(str(model_folder(client, named_version(client, name, label))))
+
+
+def tokenizer_folder(repo: Repo) -> Path:
+    """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
+    if FRAMING_FILE in repo.files:
+        return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, FRAMING_FILE])
+    return imported_tokenizer(repo, []).path
