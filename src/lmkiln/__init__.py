@@ -1,9 +1,38 @@
 """Turns text into a trained, evaluated and registered language model from one recipe."""
 
-from lmkiln.api import generate, plan, prepare, train
+from lmkiln.api import (
+    doctor,
+    evaluate,
+    generate,
+    init,
+    plan,
+    prepare,
+    promote,
+    publish,
+    retrain,
+    runs,
+    schedule,
+    sweep,
+    train,
+)
 from lmkiln.environment import configure_dependencies
 from lmkiln.errors import KilnError
 
-__all__ = ["KilnError", "generate", "plan", "prepare", "train"]
+__all__ = [
+    "KilnError",
+    "doctor",
+    "evaluate",
+    "generate",
+    "init",
+    "plan",
+    "prepare",
+    "promote",
+    "publish",
+    "retrain",
+    "runs",
+    "schedule",
+    "sweep",
+    "train",
+]
 
 configure_dependencies()

@@ -53,6 +53,88 @@ def generate(
     return generate_samples(str(model), prompts, conditions or {}, all_levels, count, seed, sampling, watch)
 
 
+def publish(
+    model: str | Path,
+    repo: str,
+    *,
+    private: bool = True,
+    dry_run: bool = False,
+    out: str | Path | None = None,
+    **card: Any,
+) -> dict[str, Any]:
+    """Send a folder, a Hub id or NAME@champion to the Hub. `card` takes the other keys of a recipe's `publish`."""
+    from lmkiln.tasks.publish_by_hand import publish_model
+
+    return publish_model(str(model), repo, card | {"private": private}, dry_run, Path(out) if out else None)
+
+
+def init(folder: str | Path) -> dict[str, Any]:
+    """Make a project folder."""
+    from lmkiln.onboarding.project import make_project
+
+    return make_project(Path(folder))
+
+
+def doctor(recipe: Recipes = (), overrides: Overrides = None) -> list[dict[str, Any]]:
+    """Check the devices, the services, the store and access to the Hub."""
+    from lmkiln.onboarding.checks import run_checks
+
+    return run_checks(recipe, overrides)
+
+
+def sweep(recipe: Recipes, grid: Mapping[str, Sequence[Any]], overrides: Overrides = None) -> dict[str, Any]:
+    """Train every combination of the grid's values, such as {"train.lr": [1e-3, 3e-3]}. The best goes to the gate."""
+    from lmkiln.recipe.grid import load_trials
+    from lmkiln.recipe.loading import recipe_list
+
+    load_trials(recipe, grid, overrides)
+    return run_flow("sweep", recipe=recipe_list(recipe), grid=dict(grid), overrides=dict(overrides or {}))
+
+
+def runs(name: str | None = None, limit: int = 20) -> list[dict[str, Any]]:
+    """The latest runs, of one model or of all, with their score, verdict and link. A limit of 0 means all."""
+    from lmkiln.tracking.history import recent_runs
+
+    return recent_runs(name, limit)
+
+
+def retrain(recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
+    """What a scheduled run does. Its `outcome` is unchanged, promoted or rejected."""
+    return run_flow("retrain_lm", **_checked_parameters(recipe, overrides))
+
+
+def evaluate(model: str | Path, recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
+    """Score a folder, a Hub id or NAME@champion on a recipe's holdout."""
+    from lmkiln.recipe.loading import load_recipe
+
+    spec = load_recipe(recipe, overrides)
+    from lmkiln.evaluating import evaluate_model
+
+    return evaluate_model(str(model), spec)
+
+
+def promote(name: str, version: int | str) -> dict[str, Any]:
+    """Make a version the champion, and send it to wherever the model was last published."""
+    from lmkiln.tasks.promote import promote_version
+
+    return promote_version(name, str(version))
+
+
+def schedule(
+    recipe: Recipes,
+    overrides: Overrides = None,
+    *,
+    cron: str | None = None,
+    timezone: str | None = None,
+    off: bool = False,
+) -> dict[str, Any]:
+    """Turn a recipe's retraining on or off, in prefect.yaml and on the server."""
+    from lmkiln.recipe.loading import recipe_list
+    from lmkiln.services.scheduling import set_schedule
+
+    return set_schedule(recipe_list(recipe), overrides or {}, cron, timezone, off)
+
+
 def run_flow(name: str, **parameters: Any) -> Any:
     """Run the flow of that name in lmkiln.flows, with the running Prefect server or one started for the run."""
     from lmkiln.services.prefect_server import server_for_a_run

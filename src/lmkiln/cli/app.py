@@ -2,11 +2,33 @@
 
 import gc
 import sys
+import traceback
+from collections.abc import Callable
 
 import typer
 
-from lmkiln.cli import cache, demo, export, generate, inspect, promote, recipe, runs, services, tokenizer
+from lmkiln.cli import (
+    cache,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    history,
+    init,
+    inspect,
+    promote,
+    publish,
+    recipe,
+    retrain,
+    runs,
+    schedule,
+    services,
+    sweep,
+    tokenizer,
+)
 from lmkiln.errors import KilnError
+from lmkiln.redaction import redacted
 
 app = typer.Typer(
     help="Turns text into a trained, evaluated and registered language model.",
@@ -14,10 +36,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (runs.train, runs.prepare, runs.plan, inspect.inspect, generate.generate, promote.promote):
+COMMANDS: list[Callable[..., None]] = [
+    *(runs.train, runs.prepare, runs.plan, inspect.inspect, sweep.sweep, retrain.retrain, schedule.schedule),
+    *(history.runs, generate.generate, evaluate.evaluate, promote.promote, publish.publish),
+    *(init.init, services.up, services.status, services.down, doctor.doctor, demo.demo),
+]
+for command in COMMANDS:
     app.command()(command)
-for service_command in (services.up, services.status, services.down, demo.demo):
-    app.command()(service_command)
 app.add_typer(tokenizer.app, name="tokenizer")
 app.add_typer(recipe.app, name="recipe")
 app.add_typer(export.app, name="export")
@@ -39,6 +64,9 @@ def main() -> None:
         app()
     except KilnError as error:
         sys.exit(str(error))
+    except Exception:
+        # A library's error may quote a signed URL.
+        sys.exit(redacted(traceback.format_exc()))
     finally:
         # Likewise at exit.
         gc.freeze()

@@ -5,9 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
+from lmkiln.cli.completion import complete_recipe_argument
+
 RecipeArguments = Annotated[
     list[str],
-    typer.Argument(metavar="RECIPE... [KEY=VALUE...]", help="YAML files or built-in names, then overrides."),
+    typer.Argument(
+        metavar="RECIPE... [KEY=VALUE...]",
+        help="YAML files or built-in names, then overrides.",
+        autocompletion=complete_recipe_argument,
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -34,10 +34,10 @@ def should_compile(job: Job, hardware: Hardware, one_shape: bool, expected_secon
     if job.execution.compile != "auto":
         return job.execution.compile
     kind = hardware.device.type
-    return one_shape and kind in COMPILE_FROM and expected_seconds >= COMPILE_FROM[kind] and _has_compiler(kind)
+    return one_shape and kind in COMPILE_FROM and expected_seconds >= COMPILE_FROM[kind] and has_compiler(kind)
 
 
-def _has_compiler(kind: str) -> bool:
+def has_compiler(kind: str) -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     compiler = shutil.which("clang++" if sys.platform == "darwin" else "g++")
     return bool(headers and compiler and (kind == "cpu" or find_spec("triton")))
