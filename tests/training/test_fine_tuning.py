@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
-from lmkiln.evaluation.scoring import Scorer
+from lmkiln.evaluation.holdout import held_out_text
 from lmkiln.models.building import fit_vocabulary, load_model
 from lmkiln.store.folder import open_store
 from lmkiln.training.loop import Stopped
@@ -60,7 +60,10 @@ def test_lora_exports_the_merged_model_that_trained_and_an_adapter_that_peft_loa
     ids = torch.arange(390, 410)[None]
     assert torch.allclose(PeftModel.from_pretrained(start, out / "adapter")(ids).logits, merged(ids).logits, atol=1e-4)
     holdout = open_tokens(open_store().find(*outcome.job.tokens), "holdout")
-    assert Scorer(merged, holdout, 64).holdout_scores()["holdout_loss"] == pytest.approx(scores[-1], rel=0.03)
+    examples = held_out_text(holdout, 64).examples
+    logits, targets = merged(torch.tensor(examples.inputs.clip(0))).logits, torch.tensor(examples.targets).long()
+    loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
+    assert loss.item() == pytest.approx(scores[-1], rel=0.03)
 
 
 def test_lora_resumes_to_identical_weights(train, fine_tuning_job):
