@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lmkiln.batching.examples import Examples
 from lmkiln.models import head
+from lmkiln.models.folded_layer import FoldedLayer, fold_layers
 from lmkiln.models.kernels import fuse_activations
 from lmkiln.models.lora import add_adapter
 from lmkiln.models.loss import SummedLoss
@@ -137,3 +138,21 @@ def test_lora_gives_the_loss_and_gradients_of_padded_batches(tiny_model, archite
             weight.add_(torch.randn_like(weight) * 0.1)
     assert fast == (architecture in FAST)
     assert_same_step(ours(model, examples, 100, fast=fast), padded_reference(model, examples), 1e-4)
+
+
+@pytest.mark.parametrize("prompted", [True, False])
+@pytest.mark.parametrize(
+    ("config", "folds"),
+    [
+        ({}, True),
+        ({"num_key_value_heads": 2, "head_dim": 16, "hidden_act": "gelu", "rms_norm_eps": 0.1}, True),
+        ({"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}, True),
+        ({"attention_bias": True}, False),
+    ],
+)
+def test_folded_layers_give_the_loss_and_gradients_of_transformers_own(tiny_model, config, folds, prompted):
+    model, examples = tiny_model("qwen3", **config), random_forest(5, 9)
+    reference = padded_reference(model, examples)
+    fold_layers(model.train())
+    assert [type(layer) is FoldedLayer for layer in model.model.layers] == [folds] * 2
+    assert_same_step(ours(model, examples, 150, prompted), reference)

@@ -37,5 +37,6 @@ def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 def compile_layers(model: PreTrainedModel, shapes_vary: bool) -> None:
     """The layers share one compiled graph, so compiling takes as long for forty as for one."""
-    for layer in layers(model):
-        layer.compile(dynamic=shapes_vary)
+    last_norm = getattr(model.base_model, "norm", None)
+    for part in filter(None, [*layers(model), last_norm]):
+        part.compile(dynamic=shapes_vary)

@@ -9,6 +9,7 @@ from lmkiln.batching.batch import Batch
 from lmkiln.batching.order import TrainingSet
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.errors import KilnError
+from lmkiln.models.folded_layer import fold_layers
 from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream, spare_tied_gradient
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.parameters import flops_per_token, parameter_roles
@@ -124,4 +125,6 @@ class Trainer:
                 )
             self.model.activation_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
+            if self.loss.fast:
+                fold_layers(self.model)
             compile_layers(self.model, shapes_vary=self.data.tokens.prompted)
