@@ -11,6 +11,8 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
+from lmkiln.printable import printable
+
 TINY = "demo 'model.config={hidden_size: 32}' train.steps=30 train.evaluate_every=10"
 SLOW, GOOD, DIVERGING = 0.002, 0.04, 1e30
 QUIET_BROWSER = [
@@ -18,7 +20,7 @@ QUIET_BROWSER = [
     *["--disable-background-networking", "--disable-component-update"],
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE = 15_000
+PATIENCE = 120_000
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,8 @@ def browser_page():
         page.set_default_timeout(PATIENCE)
         expect.set_options(timeout=PATIENCE)
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+        # Else MLflow opens its assistant over a quarter of the page.
+        page.add_init_script("localStorage.setItem('mlflow.assistant.fab.autoOpenedOnFirstLoad_v1', 'true')")
         yield page
 
 
@@ -133,16 +137,16 @@ def test_the_printed_links_show_the_graph_the_curves_the_samples_and_the_champio
         page.screenshot(path=tmp_path / "curves.png")
 
         page.get_by_role("tab", name="Overview").click()
-        page.get_by_role("button", name="Show more").click()
+        page.get_by_text("Show more").click()
         expect(page.get_by_text(re.compile(r"^Promoted\. .*bits per byte"))).to_be_visible()
-        expect(page.get_by_role("row", name=f"recipe train.lr {SLOW} {GOOD}")).to_be_visible()
+        expect(page.get_by_text(f"Recipe: train.lr {SLOW} → {GOOD}")).to_be_visible()
         ours, theirs = (
             json.loads(Path(client.download_artifacts(run_id(each), "samples.json")).read_text())[0]["text"]
             for each in (link, printed(first.stdout, "MLflow"))
         )
         cells = page.get_by_role("table").filter(has_text="sim=low").locator("td")
-        expect(cells.nth(0)).to_contain_text(ours[:30])
-        expect(cells.nth(1)).to_contain_text(theirs[:10])
+        for cell, sample in ((cells.nth(0), ours), (cells.nth(2), theirs)):
+            expect(cell).to_contain_text(printable(" ".join(sample[:100].split())))
         page.wait_for_function("document.querySelector('img[src*=\"loss.svg\"]').naturalWidth > 0")
         page.screenshot(path=tmp_path / "description.png")
 

@@ -39,7 +39,8 @@ def trained(client, name, tmp_path):
 
 def rows(note):
     rendered = MarkdownIt().enable("table").render(note)
-    return [[*map(html.unescape, re.findall(r"<t[dh]>(.*?)</t", row))] for row in rendered.split("<tr>")[1:]]
+    cells = (re.findall(r"<t[dh]>(?:<p>)?(.*?)(?:</p>)?</t", row)[::2] for row in rendered.split("<tr>")[1:])
+    return [[*map(html.unescape, row)] for row in cells]
 
 
 def test_a_run_says_its_verdict_what_changed_and_what_both_models_write(client, name, trained):
@@ -54,16 +55,14 @@ def test_a_run_says_its_verdict_what_changed_and_what_both_models_write(client, 
     assert run.info.run_name == f"{name} v2: new data, train.lr=0.2, train.seed=1"
     assert client.get_run(champion.run_id).info.run_name == f"{name}: from scratch on books"
     assert note.startswith("**Rejected.** It is worse.\n") and note.endswith("### Data report\n\n- 9 documents")
-    assert rows(note) == [
-        ["Kind", "What", "Champion (version 1)", "This run"],
-        ["data", "checksum.data", "aaaaaaaa", "bbbbbbbb"],
-        ["data", "data.documents", "1,000", "1,400"],
-        ["code", "version.torch", "2.1", "2.2"],
-        ["recipe", "train.lr", "0.1", "0.2"],
-        ["recipe", "train.seed", "not set", "1"],
-        ["This run", "Champion (version 1)"],
-        *[["New *words*", "Old | <b>words</b>"]] * 4,
+    assert re.findall(r"- \*\*(.*)", note) == [
+        "Data:** checksum.data aaaaaaaa → bbbbbbbb",
+        "Data:** data.documents 1,000 → 1,400",
+        "Code:** version.torch 2.1 → 2.2",
+        "Recipe:** train.lr 0.1 → 0.2",
+        "Recipe:** train.seed not set → 1",
     ]
+    assert rows(note) == [["This run", "Champion (version 1)"], *[["New *words*", "Old | <b>words</b>"]] * 4]
 
 
 def test_long_and_odd_values_break_nothing(client, trained):
@@ -78,10 +77,10 @@ def test_long_and_odd_values_break_nothing(client, trained):
     run = client.get_run(version.run_id)
     note = run.data.tags["mlflow.note.content"]
     assert len(run.data.params) == 121
-    assert re.findall("### (.*)", note) == ["Changes since the champion", "Samples", "Data report"]
+    assert re.findall("### (.*)", note) == ["Changes since the champion (version 1)", "Samples", "Data report"]
     assert note.endswith("- a line\n\n…")
     # The values differ only past the length that MLflow keeps.
-    assert rows(note)[1][1].startswith("model.config.key 0")
+    assert "**Recipe:** model.config.key 0" in note
 
 
 @given(st.lists(st.sampled_from([*"\\`*_[]()<>|&~!#:;ab1", " a", "&lt;", "http://x", "<img src=x>"])).map("".join))

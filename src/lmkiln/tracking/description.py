@@ -12,7 +12,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from lmkiln.evaluation.stage import SAMPLES_FILE, sample_line
-from lmkiln.tracking.changes import Changes, changes_between
+from lmkiln.tracking.changes import Changes, Differences, changes_between
 from lmkiln.tracking.notes import (
     BODY_CHARACTERS,
     NOTE_TAG,
@@ -71,15 +71,16 @@ def _facts(run: Run) -> str:
 
 
 def _changes(changes: Changes, champion_title: str) -> str:
-    kinds = {"data": changes.data, "code": changes.code, "recipe": changes.recipe}
-    rows = [
-        [kind, as_text(key), *(as_text(shortened(value or "not set", VALUE_CHARACTERS)) for value in values)]
-        for kind, differences in kinds.items()
+    kinds = {"Data": changes.data, "Code": changes.code, "Recipe": changes.recipe}
+    lines = [f"- **{kind}:** {line}" for kind, found in kinds.items() for line in _change_lines(found) or ["the same"]]
+    return "\n".join([f"### Changes since the {champion_title.lower()}", "", *lines])
+
+
+def _change_lines(differences: Differences) -> list[str]:
+    return [
+        as_text(f"{key} {' → '.join(shortened(value or 'not set', VALUE_CHARACTERS) for value in values)}")
         for key, values in differences.items()
     ]
-    same = ", ".join(kind for kind, differences in kinds.items() if not differences)
-    parts = [same and f"The same: {same}.", rows and table(["Kind", "What", champion_title, "This run"], rows)]
-    return "\n\n".join(["### Changes since the champion", *(part for part in parts if part)])
 
 
 def _samples(client: MlflowClient, run: Run, rival: Run | None, champion_title: str) -> str:
@@ -91,7 +92,7 @@ def _spread(client: MlflowClient, run: Run) -> list[str]:
     """Samples are drawn in one order, so under the same conditions the two columns answer the same prompts."""
     samples: list[dict[str, Any]] = json.loads(_artifact_text(client, run, SAMPLES_FILE) or "[]")
     numbers = {number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN) if samples}
-    return [as_text(shortened(sample_line(samples[number]), SAMPLE_CHARACTERS)) for number in sorted(numbers)]
+    return [f"<p>{as_text(shortened(sample_line(samples[n]), SAMPLE_CHARACTERS))}</p>" for n in sorted(numbers)]
 
 
 def _report(client: MlflowClient, run: Run) -> str:

@@ -10,7 +10,7 @@ from lmkiln.printable import printable
 NOTE_TAG = "mlflow.note.content"
 HEADLINE_CHARACTERS = 1000
 BODY_CHARACTERS = MAX_TAG_VAL_LENGTH - HEADLINE_CHARACTERS - 2
-MARKUP = re.compile(r"[\\`*\[\]<>|&~@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=\S)|(?<=www)\.")
+MARKUP = re.compile(r"[\\`*\[\]<>|&~@]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|:(?=\S)|(?<=www)\.|\.(?=\.\.)")
 
 
 def as_text(text: str) -> str:
@@ -19,7 +19,8 @@ def as_text(text: str) -> str:
 
 
 def from_common_markdown(markdown: str) -> str:
-    return re.sub(r"\\(.)|@", lambda found: f"&#{ord(found[0][-1])};", printable(markdown, kept="\n"))
+    escaped = re.sub(r"\\(.)|@|:(?=\w)|\.(?=\.\.)", lambda found: f"&#{ord(found[0][-1])};", markdown)
+    return "\n".join(_spaced(line) if line.startswith("|") else line for line in printable(escaped, "\n").split("\n"))
 
 
 def shortened(text: str, most: int) -> str:
@@ -36,9 +37,14 @@ def with_headline(note: str, new: str) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The cells are Markdown."""
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(_spaced(f"| {' | '.join(row)} |") for row in (header, ["---"] * len(header), *rows))
 
 
 def whole_lines(markdown: str, most: int) -> str:
     """Cut within a line, a table or a link would break."""
     return markdown if len(markdown) <= most else markdown[: most - 3].rpartition("\n")[0] + "\n\n…"
+
+
+def _spaced(row: str) -> str:
+    """MLflow draws a table with neither borders nor padding, so an empty column goes between each two."""
+    return row.replace(" | ", " | --- | " if row.startswith("| --- |") else " |&emsp;| ")
