@@ -80,6 +80,15 @@ def test_damage_is_noticed_and_only_that_part_is_rebuilt(spoil):
     assert (whole.parts[0].path / "text").read_text() == "aa"
 
 
+@pytest.mark.parametrize("spoil", [lambda path: path.write_text("ab"), Path.unlink])
+def test_damage_after_the_look_up_is_noticed_before_the_use(spoil):
+    # As if it had been looked up before a long training.
+    spoil((text := replace(repeat("a"), checked=0)).path / "text")
+    with pytest.raises(KilnError, match="changed or deleted during this run"):
+        shout(text)
+    assert (shout(replace(repeat("a"), checked=0)).path / "text").read_text() == "AA"
+
+
 def test_no_flipped_bit_of_a_manifest_changes_what_is_found():
     built = repeat("a")
     whole = (path := built.path.parent / "manifest.json").read_bytes()

@@ -49,3 +49,13 @@ def test_hosts_with_empty_homes_resume_from_the_bucket(train, train_in_child, ma
     assert (other.returncode, second.out.exists()) == (0, False)
     assert "checkpoint of step 3" in together.notes
     assert_same_run(together, train({"train.checkpoint_every": 3}))
+
+
+def test_the_first_host_says_so_when_another_is_killed(train_in_child, make_job, tmp_path):
+    job = make_job({"train.hosts": 2, "train.first_host": two_hosts().first_host, "train.steps": 100_000})
+    second = job.model_copy(update={"assists": True, "out": tmp_path / "unused"})
+    with (
+        subprocess.Popen([sys.executable, "-c", LAUNCH, second.model_dump_json()]) as other,
+        pytest.raises(KilnError, match=r"^Another host has stopped"),
+    ):
+        train_in_child(job=job, listen=lambda event: event["kind"] == "point" and other.kill())

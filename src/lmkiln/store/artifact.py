@@ -1,6 +1,7 @@
 """What a stage makes."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ class Artifact:
     counts: Counts
     parts: tuple["Artifact", ...] = ()
     cached: bool = False
+    # When its files were last known to be whole.
+    checked: float = field(default_factory=time.time, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.folder import open_store
 from lmkiln.store.keys import differences, fingerprint
+from lmkiln.store.recheck import require_whole
 
 StageFunction = Callable[..., Counts | Composite]
 _looking_only: ContextVar[bool] = ContextVar("looking_only", default=False)
@@ -44,8 +46,13 @@ class Stage:
     def __call__(self, *args: Any, **kwargs: Any) -> Artifact:
         inputs = self._inputs(args, kwargs)
         key, store = self._key(inputs), open_store()
+
+        def build(out: Path) -> Counts | Composite:
+            require_whole(store, [*args, *kwargs.values()])
+            return self.function(*args, **kwargs, out=out)
+
         if not is_looking_only():
-            return store.find_or_build(self.name, key, inputs, lambda out: self.function(*args, **kwargs, out=out))
+            return store.find_or_build(self.name, key, inputs, build)
         if found := store.find(self.name, key, fetch_parts=False):
             return found
         raise WouldBuild(self._explain_miss(inputs))

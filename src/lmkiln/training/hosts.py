@@ -57,16 +57,10 @@ def wait_for_first_host(execution: Execution, find_result: Callable[[], T | None
     return result
 
 
-@contextmanager
-def missing_no_host(execution: Execution) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if execution.hosts == 1 or not re.search(PEER_IS_GONE, str(error)):
-            raise
-        raise KilnError(
-            "Another host or rank has stopped, and its own output says why. The same command on every host resumes."
-        ) from None
+def lost_a_peer(output: str) -> bool:
+    """Whether this host's ranks failed of nothing but that."""
+    errors = re.findall(r"^\[rank\d+\]: [\w.]+(?:Error|Exception)\b.*", output, re.MULTILINE)
+    return bool(errors) and all(re.search(PEER_IS_GONE, error) for error in errors)
 
 
 def _binds(claim: socket.socket, address: tuple[str, int]) -> bool:

@@ -10,7 +10,6 @@ from lmkiln.store.folder import open_store
 from lmkiln.store.room import needing_room
 from lmkiln.training.events import Events
 from lmkiln.training.hardware import Hardware
-from lmkiln.training.hosts import missing_no_host
 from lmkiln.training.job import Job, Plan
 from lmkiln.training.kept import remove_checkpoints
 from lmkiln.training.loop import Loop
@@ -24,7 +23,7 @@ from lmkiln.training.trainer import Trainer
 
 
 def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
-    with needing_room(open_store().root), missing_no_host(job.execution):
+    with needing_room(open_store().root):
         return _run_job(job, ranks, events, stop_asked)
 
 
