@@ -58,7 +58,7 @@ def register(
         registered = Registered(run.info.run_id, run_link(run), *standing, cached=bool(earlier))
         if not earlier:
             _announce(spec.name, registered)
-        record_verdict(spec.name, weights, result.evaluation, version, verdict)
+        record_verdict(version, verdict)
         if not is_looking_only() and (request := request_tag(spec, inputs)) not in run.data.tags:
             client.set_tag(run.info.run_id, request, "judged")
     return registered

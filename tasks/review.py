@@ -38,9 +38,7 @@ def record_results(name: str, weights: Artifact, evaluation: Artifact) -> None:
         log_evaluation(name, run, weights, evaluation)
 
 
-def record_verdict(
-    name: str, weights: Artifact, evaluation: Artifact, version: "ModelVersion", verdict: "Verdict"
-) -> None:
+def record_verdict(version: "ModelVersion", verdict: "Verdict") -> None:
     if not is_looking_only():
         from lmkiln.tracking.results import log_verdict
 

@@ -1,6 +1,8 @@
+import threading
 import time
 
 import pytest
+from mlflow import MlflowClient
 
 from lmkiln.errors import KilnError
 from lmkiln.services.addresses import free_port, mlflow_ui, move_mlflow
@@ -62,6 +64,29 @@ def test_a_server_that_goes_away_costs_no_point(client, run_id, tmp_path, monkey
         MLFLOW.stop()
     assert steps(client, run_id) == [1, 2, 3, 4]
     assert "Retrying" not in caplog.text
+
+
+def test_the_end_does_not_wait_for_a_try_that_is_backing_off(client, run_id, monkeypatch):
+    stuck, may_go, sent = threading.Event(), threading.Event(), threading.Event()
+    log_batch = MlflowClient.log_batch
+
+    def late(*arguments):
+        monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
+        stuck.set()
+        may_go.wait(120)
+        log_batch(*arguments)
+        sent.set()
+
+    monkeypatch.setattr(MlflowClient, "log_batch", late)
+    monkeypatch.setattr(curves, "SECONDS_FOR_A_SEND", 0)
+    with curves.sending_curves(run_id) as listen:
+        listen(point(1))
+        assert stuck.wait(120)
+        listen(point(2))
+    assert (steps(client, run_id), sent.is_set()) == ([1, 2], False)
+    may_go.set()
+    assert sent.wait(120)
+    assert steps(client, run_id) == [1, 2]
 
 
 def test_a_server_that_stays_away_is_named_without_its_password(monkeypatch):

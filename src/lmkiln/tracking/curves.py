@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
@@ -19,13 +20,14 @@ log = logging.getLogger(__name__)
 # Each request takes processor time from training, and people watch only the start closely.
 FEWEST_SECONDS_BETWEEN, MOST_SECONDS_BETWEEN = 3, 30
 GAP_AS_SHARE_OF_RUN = 0.5
+SECONDS_FOR_A_SEND = 2
 
 
+@dataclass
 class Curves:
-    def __init__(self, run_id: str) -> None:
-        self.run_id = run_id
-        self.unsent: list[tuple[int, Event]] = []
-        self.last_steps: dict[str, int] | None = None
+    run_id: str
+    unsent: list[tuple[int, Event]]
+    last_steps: dict[str, int] | None = None
 
     def add(self, event: Event) -> None:
         if event["kind"] in HISTORY:
@@ -64,14 +66,15 @@ class Curves:
 @contextmanager
 def sending_curves(run_id: str) -> Iterator[Listener]:
     """Sends from a thread, so that a slow or absent server never holds training up."""
-    curves, ended = Curves(run_id), threading.Event()
+    curves, ended = Curves(run_id, []), threading.Event()
     thread = threading.Thread(target=_keep_sending, args=(curves, ended), daemon=True)
     thread.start()
 
     def send_the_rest() -> None:
         ended.set()
-        thread.join()
-        curves.send()
+        thread.join(SECONDS_FOR_A_SEND)
+        # After an outage it may sleep for minutes before its next try. MLflow keeps points that are alike only once.
+        (Curves(run_id, curves.unsent[:]) if thread.is_alive() else curves).send()
 
     try:
         yield curves.add
