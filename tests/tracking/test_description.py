@@ -56,9 +56,9 @@ def test_a_run_says_its_verdict_what_changed_and_what_both_models_write(client, 
     assert client.get_run(champion.run_id).info.run_name == f"{name}: from scratch on books"
     assert note.startswith("**Rejected.** It is worse.\n") and note.endswith("### Data report\n\n- 9 documents")
     assert re.findall(r"- \*\*(.*)", note) == [
-        "Data:** checksum.data aaaaaaaa → bbbbbbbb",
-        "Data:** data.documents 1,000 → 1,400",
-        "Code:** version.torch 2.1 → 2.2",
+        "Data:** documents 1,000 → 1,400",
+        "Data:** checksum of data aaaaaaaa → bbbbbbbb",
+        "Code:** torch 2.1 → 2.2",
         "Recipe:** train.lr 0.1 → 0.2",
         "Recipe:** train.seed not set → 1",
     ]
@@ -94,3 +94,11 @@ def test_the_plot_puts_each_loss_at_its_height():
     heights = [point.split(",")[1] for point in svg.find("*[@id='loss']").get("points").split()]
     assert heights == [labels[loss]["y"] for loss in "632"]
     assert svg.find("{*}circle").get("cy") == labels["3"]["y"]
+
+
+@given(st.lists(st.floats(0, 1e6, width=32), min_size=1, max_size=5))
+def test_any_losses_lie_within_the_plot(losses):
+    history = [{"kind": "point", "step": step, "values": {"loss": loss}} for step, loss in enumerate(losses, 1)]
+    svg = ElementTree.fromstring(loss_plot(history))
+    for x, y in (point.split(",") for point in svg.find("*[@id='loss']").get("points").split()):
+        assert 0 < float(x) < int(svg.get("width")) and 0 < float(y) < int(svg.get("height"))

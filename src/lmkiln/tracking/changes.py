@@ -25,10 +25,14 @@ class Changes:
             for key, (_, new) in self.recipe.items()
             if not key.startswith(NOT_FOR_NAMES)
         ]
-        words = ["new data"] * bool(self.data.keys() & {"checksum.data", "checksum.holdout"})
+        words = ["new data"] * bool(self.data.keys() & {"checksum of data", "checksum of holdout"})
         words += settings[:SETTINGS_IN_A_NAME] + ["…"] * (len(settings) > SETTINGS_IN_A_NAME)
         return ", ".join(words) or (
-            "new base model" if "checksum.pretrained" in self.data else "new code" if self.code else "the same recipe"
+            "new base model"
+            if "checksum of pretrained" in self.data
+            else "new code"
+            if self.code
+            else "the same recipe"
         )
 
 
@@ -37,21 +41,23 @@ def changes_between(old: Run, new: Run) -> Changes:
 
 
 def _recipe(run: Run) -> dict[str, str]:
-    return {key: value for key, value in run.data.params.items() if not key.startswith("plan.")}
+    return {key: value for key, value in sorted(run.data.params.items()) if not key.startswith("plan.")}
 
 
 def _data(run: Run) -> dict[str, str]:
-    return _tags(run, "data.") | _tags(run, "checksum.", CHECKSUM_CHARACTERS)
+    checksums = _tags(run, "checksum.", CHECKSUM_CHARACTERS)
+    return _tags(run, "data.") | {f"checksum of {name}": value for name, value in checksums.items()}
 
 
 def _code(run: Run) -> dict[str, str]:
     commit = _tags(run, "mlflow.source.git.", CHECKSUM_CHARACTERS)
-    return _tags(run, "version.") | {key.removeprefix("mlflow.source."): value for key, value in commit.items()}
+    return {f"git {name}": value for name, value in commit.items()} | _tags(run, "version.")
 
 
 def _tags(run: Run, prefix: str, characters: int | None = None) -> dict[str, str]:
-    return {key: value[:characters] for key, value in run.data.tags.items() if key.startswith(prefix)}
+    tags = sorted(run.data.tags.items())
+    return {key.removeprefix(prefix): value[:characters] for key, value in tags if key.startswith(prefix)}
 
 
 def _differences(old: dict[str, str], new: dict[str, str]) -> Differences:
-    return {key: (old.get(key), new.get(key)) for key in sorted(old | new) if old.get(key) != new.get(key)}
+    return {key: (old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)}

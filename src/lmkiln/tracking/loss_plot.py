@@ -14,14 +14,15 @@ def loss_plot(history: list[Event]) -> str:
     curves = {
         name: [(each["step"], each["values"][name]) for each in points if name in each["values"]] for name in CURVES
     }
-    steps = _ticks(max(point["step"] for point in points))
-    losses = _ticks(max(loss for curve in curves.values() for _, loss in curve))
+    steps = _ticks(0, max(point["step"] for point in points))
+    values = [loss for curve in curves.values() for _, loss in curve]
+    losses = _ticks(min(values), max(values))
 
     def x(step: float) -> str:
         return f"{LEFT + (RIGHT - LEFT) * step / steps[-1]:.1f}"
 
     def y(loss: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * loss / losses[-1]:.1f}"
+        return f"{BOTTOM - (BOTTOM - TOP) * (loss - losses[0]) / (losses[-1] - losses[0]):.1f}"
 
     shapes = [
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
@@ -41,9 +42,10 @@ def loss_plot(history: list[Event]) -> str:
     return "\n".join([f'<svg {frame} font-size="12">', *shapes, "</svg>\n"])
 
 
-def _ticks(highest: float) -> list[float]:
-    """Round numbers from zero until that value is covered."""
-    highest = highest or 1
-    unit = 10 ** math.floor(math.log10(highest / 6))
-    gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 6 >= highest)
-    return [gap * number for number in range(math.ceil(highest / gap) + 1)]
+def _ticks(lowest: float, highest: float) -> list[float]:
+    """Some six round numbers that cover the range."""
+    least_gap = (highest - lowest or 1) / 6
+    unit = 10 ** math.floor(math.log10(least_gap))
+    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= least_gap)
+    first = math.floor(lowest / gap)
+    return [gap * number for number in range(first, max(first + 1, math.ceil(highest / gap)) + 1)]
