@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from lmkiln.errors import KilnError
+from lmkiln.tokenizer.importers.sidecars import read_sidecars
 
 
 @pytest.fixture
@@ -78,3 +79,11 @@ def test_an_id_that_tokenizer_json_cannot_keep_is_refused(sentencepiece_folder, 
     (source / "added_tokens.json").write_text('{"<far>": 700}')
     with pytest.raises(KilnError, match=r"'<far>' should have id 700, but tokenizer\.json would give it \[600\]"):
         converted(source)
+
+
+def test_a_chat_template_saved_on_windows_reads_like_a_clean_one(tmp_path):
+    (tmp_path / "chat_template.jinja").write_bytes("é {{ messages }}\r\n".encode("utf-8-sig"))
+    assert read_sidecars(tmp_path).settings["chat_template"] == "é {{ messages }}\n"
+    (tmp_path / "chat_template.jinja").write_bytes("é {{ messages }}".encode("cp1252"))
+    with pytest.raises(KilnError, match="Save it as UTF-8"):
+        read_sidecars(tmp_path)

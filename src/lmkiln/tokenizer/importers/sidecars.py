@@ -86,7 +86,7 @@ def read_sidecars(folder: Path) -> Sidecars:
         read_json(folder / name) if (folder / name).is_file() else {} for name in JSON_SIDECARS
     )
     if (template := folder / CHAT_TEMPLATE_FILE).is_file():
-        settings["chat_template"] = template.read_text("utf-8")
+        settings["chat_template"] = _read_template(template)
     sidecars = Sidecars(settings, model_config)
     try:
         _collect_tokens(sidecars, token_map, added)
@@ -97,6 +97,13 @@ def read_sidecars(folder: Path) -> Sidecars:
             "Correct it."
         ) from None
     return sidecars
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise KilnError(f"{path} is not text in UTF-8, at byte {error.start}. Save it as UTF-8.") from None
 
 
 def _collect_tokens(sidecars: Sidecars, token_map: Json, added: Json) -> None:
