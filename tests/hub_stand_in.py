@@ -16,6 +16,7 @@ import yaml
 REPO = r"(?P<repo>[^/]+/[^/]+)"
 API = re.compile(rf"/api/(?P<kind>model|dataset)s/{REPO}(?:/(?P<call>[a-z-]+)(?:/(?P<ref>[^/]+)/?(?P<path>.*))?)?")
 FILE = re.compile(rf"/(?:(?P<kind>dataset)s/)?{REPO}/(?P<call>resolve)/(?P<ref>[^/]+)/(?P<path>.+)")
+LISTED_AT_ONCE = 1000
 LICENSES = ("apache-2.0", "mit", "cc-by-4.0", "other")
 
 
@@ -93,14 +94,14 @@ class HubStandIn:
         if call == "resolve":
             return self._file(repo, commit, files, path)
         if call == "tree":
-            return _tree(files, path, "recursive=true" in url.query.lower())
+            return _page(_tree(files, path, "recursive=true" in url.query.lower()), self.url, url)
         if call == "paths-info":
             paths = parse_qs(sent.decode()).get("paths", [])
             return _json([entry for entry in _entries(files) if entry["path"] in paths])
         if call == "refs":
             tags = [{"name": tag, "ref": f"refs/tags/{tag}", "targetCommit": at} for tag, at in self.tags[repo].items()]
             return _json({"branches": [], "converts": [], "tags": tags})
-        siblings = [_sibling(name, data) for name, data in files.items()]
+        siblings = [_sibling(name, data) for name, data in files.items()][:LISTED_AT_ONCE]
         return _json({"id": repo, "sha": commit, "private": repo in self.private, "siblings": siblings})
 
     def _file(self, repo, commit, files, path):
@@ -207,9 +208,16 @@ def _entries(files):
 def _tree(files, folder, recursive):
     prefix = f"{folder}/" if folder else ""
     below = [entry for entry in _entries(files) if entry["path"].startswith(prefix)]
-    if not below:
+    return [entry for entry in below if recursive or "/" not in entry["path"].removeprefix(prefix)]
+
+
+def _page(entries, origin, url):
+    if not entries:
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
-    return _json([entry for entry in below if recursive or "/" not in entry["path"].removeprefix(prefix)])
+    start = int(parse_qs(url.query).get("cursor", [0])[-1])
+    status, headers, body = _json(entries[start : (stop := start + LISTED_AT_ONCE)])
+    more = {"Link": f'<{origin}{url.path}?{url.query}&cursor={stop}>; rel="next"'} if stop < len(entries) else {}
+    return status, headers | more, body
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -43,14 +43,14 @@ def test_a_revision_in_the_url_or_the_recipe(resolve, contents, hub):
     assert contents(resolve("hf://me/repo/a.txt", revision="refs/pr/1")) == {"a.txt": b"old"}
 
 
-@pytest.mark.parametrize("status", [401, 403, 503])
-def test_a_refusal_fails_at_once_and_never_falls_back(resolve, hub, status):
+@pytest.mark.parametrize(("status", "tries"), [(401, 1), (403, 1), (429, 5), (503, 5)])
+def test_only_a_busy_hub_is_asked_again_and_data_never_falls_back(resolve, hub, status, tries):
     hub.add_commit("me/repo", {"data.pt": "x"})
     resolve(GLOB)
     hub.status, hub.requests = status, []
     with pytest.raises(SourceUnavailable, match="me/repo"):
         resolve(GLOB)
-    assert len(hub.requests) == 1
+    assert len(hub.requests) == tries
 
 
 def test_an_unreachable_hub_gives_the_cause(resolve, hub, dead_url, monkeypatch):

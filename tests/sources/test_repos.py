@@ -59,3 +59,9 @@ def test_a_local_folder_is_known_by_its_bytes(tmp_path):
     (tmp_path / "b" / "config.json").write_text("[]")
     assert original.checksum != resolve_repo(str(tmp_path / "b")).checksum
     assert (original.commit, original.fetch(["config.json"])) == (None, tmp_path / "a")
+
+
+def test_a_repo_too_large_for_one_reply_is_listed_whole(hub):
+    names = [f"part/{number:04d}.txt" for number in range(2100)]
+    hub.add_commit("me/large", dict.fromkeys(names, "x"))
+    assert resolve_repo("me/large").files == names

@@ -1,18 +1,24 @@
 """One commit of a Hub repo, through the Hub's own client and cache."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lmkiln.sources import downloads
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
 ANSWER_WITHIN_SECONDS = 6
+LISTING_SECONDS = 60
 SILENCE_SECONDS = 300
+# A longer list comes in one reply too, but only the paged one is sure to be whole.
+SURELY_LISTED = 1000
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -55,14 +61,33 @@ class Snapshot:
 
 
 def current_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile
 
     with explaining_failures(repo, revision or "main"):
-        info: Any = HfApi().repo_info(
-            repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=ANSWER_WITHIN_SECONDS
-        )
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        info = repo_listing(repo, repo_type, revision)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        if len(sizes) >= SURELY_LISTED:
+            tree = HfApi().list_repo_tree(repo, recursive=True, revision=info.sha, repo_type=repo_type)
+            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     return Snapshot(repo, repo_type, revision or "main", str(info.sha), sizes)
+
+
+def repo_listing(repo: str, repo_type: str, revision: str | None) -> Any:
+    """The client retries its transfers, but not this, which every run begins with."""
+    import httpx2
+    from huggingface_hub import HfApi, errors
+
+    # A Hub that is out of reach is soon known, and one that lists many files gets time for it.
+    timeout: Any = httpx2.Timeout(LISTING_SECONDS, connect=ANSWER_WITHIN_SECONDS)
+    ask = partial(HfApi().repo_info, repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=timeout)
+    for pause in downloads.PAUSES:
+        try:
+            return ask()
+        except errors.HfHubHTTPError as error:
+            if not _is_busy(error.response.status_code):
+                raise
+        time.sleep(pause)
+    return ask()
 
 
 def cached_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot | None:
@@ -119,9 +144,13 @@ def _refusal(error: Any, repo: str, revision: str) -> SourceUnavailable:
         return SourceUnavailable(f"The Hub has no revision {revision} of {repo}. Name a branch, tag or commit of it.")
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
         return SourceUnavailable(f"The Hub has no repo {repo}. Check the name; if the repo is private, {LOG_IN}.")
-    if status == 429 or status >= 500:
+    if _is_busy(status):
         return HubUnreachable(f"The Hub answered {status} for {repo}. Try again later, or name a local copy.")
     return SourceUnavailable(f"The Hub refused {repo} with status {status}. To log in, {LOG_IN}. Or name a local copy.")
+
+
+def _is_busy(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 def _cache_folder(repo: str, repo_type: str) -> Path:
