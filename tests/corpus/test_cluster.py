@@ -1,3 +1,5 @@
+# ruff: noqa: F811 (fixtures are named again as arguments)
+
 import json
 import os
 import socket
@@ -9,11 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import boto3
 import dask
 import pytest
 from distributed import Client
-from moto.server import ThreadedMotoServer
 
 from lmkiln.corpus.documents import Part
 from lmkiln.corpus.errands import pack_errand
@@ -24,6 +24,7 @@ from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.folder import open_store
 from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tokenizer.stages import imported_tokenizer
+from tests.s3_stand_in import bucket, s3  # noqa: F401 (fixtures)
 
 ONLY_LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 # It notes who calls it. In the worker that is to be killed, it stops in the middle of a shard.
@@ -68,17 +69,12 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    s3, port = ThreadedMotoServer("127.0.0.1", 0, verbose=False), free_port()
-    s3.start()
-    aws = {"ENDPOINT_URL": f"http://127.0.0.1:{s3.get_host_and_port()[1]}", "EC2_METADATA_DISABLED": "true"}
-    aws |= {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "DEFAULT_REGION": "us-east-1"}
-    aws = {f"AWS_{name}": value for name, value in aws.items()}
-    cluster = Cluster(f"tcp://127.0.0.1:{port}", aws, tmp_path_factory.mktemp("dask"))
+def cluster(tmp_path_factory, s3):
+    port = free_port()
+    cluster = Cluster(f"tcp://127.0.0.1:{port}", s3.environment, tmp_path_factory.mktemp("dask"))
     with cluster.running("scheduler", "scheduler", "--port", str(port)), cluster.worker("first") as cluster.first:
         cluster.wait_for_workers(1)
         yield cluster
-    s3.stop()
 
 
 @pytest.fixture
@@ -131,22 +127,19 @@ def test_two_workers_give_the_bytes_of_a_local_run_though_one_is_killed_midway(
 
 
 def test_workers_need_no_shared_disk_when_the_data_and_the_store_are_in_a_bucket(
-    cluster, corpus, prepare, llama_like, monkeypatch
+    cluster, bucket, corpus, prepare, llama_like, monkeypatch
 ):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in cluster.aws.items():
-        monkeypatch.setenv(name, value)
-    bucket = boto3.Session().resource("s3").create_bucket(Bucket="team")
     for path in sorted(corpus.iterdir())[2:]:
         path.unlink()
     for path in corpus.iterdir():
         bucket.put_object(Key=f"corpus/{path.name}", Body=path.read_bytes())
     local = files_of(prepare(corpus, {"data.dedup": "exact"}, llama_like))
 
-    monkeypatch.setenv("LMKILN_STORE", "s3://team/store")
+    monkeypatch.setenv("LMKILN_STORE", f"s3://{bucket.name}/store")
     with fanning_out(cluster.address):
-        remote = prepare(Path(), {"data.source": "s3://team/corpus", "data.dedup": "exact"}, own_tokenizer(llama_like))
+        remote = prepare(
+            Path(), {"data.source": f"s3://{bucket.name}/corpus", "data.dedup": "exact"}, own_tokenizer(llama_like)
+        )
         assert files_of(remote) == local
     fetched = {path.read_bytes() for path in (cluster.folder / "first").rglob("*") if path.is_file()}
     assert {path.read_bytes() for path in corpus.iterdir()} <= fetched

@@ -52,7 +52,7 @@ def files(tmp_path_factory):
 
 
 def test_the_command_prints_a_recipe_that_loads_and_names_the_keys_that_it_left(files, tmp_path):
-    result = CliRunner().invoke(app, list(map(str, files(JOB))))
+    result = CliRunner().invoke(app, ["import", *map(str, files(JOB))])
     (tmp_path / "recipe.yaml").write_text(result.stdout)
     recipe = load_recipe(tmp_path / "recipe.yaml")
     assert recipe.model_dump(exclude_unset=True) == {
@@ -66,7 +66,7 @@ def test_the_command_prints_a_recipe_that_loads_and_names_the_keys_that_it_left(
     }
     named = [line.split()[3] for line in result.stderr.splitlines() if line.startswith("Not carried over")]
     assert named == ["training.output_dir", "training.wandb_project", "tokenizer.fill_token", "model.tags"]
-    as_json = json.loads(CliRunner().invoke(app, [*map(str, files(JOB)), "--json"]).stdout)
+    as_json = json.loads(CliRunner().invoke(app, ["import", *map(str, files(JOB)), "--json"]).stdout)
     assert list(as_json["not_carried"]) == named
 
 

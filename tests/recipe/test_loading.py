@@ -187,3 +187,26 @@ def test_a_recipe_error_comes_before_any_heavy_import():
 def test_the_documented_keys_are_the_schemas():
     page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     assert page.endswith(reference()), "run: python -m lmkiln.recipe.reference docs/recipes.md"
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.compile=!!bool maybe", "not valid YAML: 'maybe' does not suit its tag"),
+        ("name=%YAML 1.7\n--- a", "not valid YAML"),
+        ('prompt.template="\\ud800{text}"', "not valid Unicode"),
+        ("prompt.template=\udcff{text}", "not valid Unicode"),
+        ("model.config" + ".a" * 2000 + "=1", "nested over 32 deep"),
+        ("model.config.limit=[0, .inf]", "only texts, finite numbers"),
+        ("x" * 5000, "neither a file nor a built-in recipe"),
+        ("~nobody-at-all/recipe.yaml", "neither a file nor a built-in recipe"),
+    ],
+    ids=range(8),
+)
+def test_odd_arguments_are_explained(argument, message):
+    with pytest.raises(KilnError, match=message):
+        load_recipe(*split_arguments(["demo", argument]))
+
+
+def test_what_looks_like_a_date_stays_text():
+    assert load_recipe(*split_arguments(["demo", "name=2025-01-31"])).name == "2025-01-31"

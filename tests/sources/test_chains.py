@@ -55,3 +55,17 @@ def test_what_is_no_archive_is_explained(resolve, tmp_path):
     (tmp_path / "a.zip").write_text("not a zip")
     with pytest.raises(KilnError, match="cannot be read as a zip"):
         resolve(f"zip://a.txt::{tmp_path}/a.zip")
+
+
+def test_a_damaged_header_does_not_end_a_tar_in_silence_and_a_link_is_named(resolve, contents, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name, kind in {"./a.txt": tarfile.REGTYPE, "b.txt": tarfile.REGTYPE, "c.txt": tarfile.SYMTYPE}.items():
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname = kind, "nowhere"
+            archive.addfile(info)
+    source = resolve(f"tar://*::{tmp_path}/a.tar")
+    assert list(contents(source)) == ["a.txt", "b.txt"]
+    assert "c.txt (a link)" in source.notes[0]
+    (tmp_path / "b.tar").write_bytes((tmp_path / "a.tar").read_bytes().replace(b"b.txt", b"B.txt"))
+    with pytest.raises(KilnError, match="cannot be read as a tar"):
+        resolve(f"tar://*::{tmp_path}/b.tar")

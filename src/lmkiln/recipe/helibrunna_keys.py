@@ -12,6 +12,7 @@ from lmkiln.recipe.yaml_text import parse_yaml
 SECTIONS = {"training", "model", "dataset", "tokenizer"}
 # OmegaConf, which reads these files, lets one value stand for another.
 REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+LARGEST = 10**15
 KINDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", list: "a list"}
 
 
@@ -40,6 +41,8 @@ class Keys:
         value = self.peek(key)
         if value is not None and type(value) not in kinds and not (type(value) is int and float in kinds):
             raise self.mistake(key, f"should be {' or '.join(KINDS[kind] for kind in kinds)}")
+        if type(value) in (int, float) and not abs(value) < LARGEST:
+            raise self.mistake(key, f"should be a number under {LARGEST:.0e}")
         return value
 
     def take_choice(self, key: str, choices: dict[str, Any]) -> Any:
@@ -56,7 +59,7 @@ class Keys:
         return [key for key in self.values if key not in self._taken]
 
     def mistake(self, key: str, problem: str) -> KilnError:
-        return KilnError(f"{self.files[key]}: {key} is {self.values[key]!r}, but {problem}.")
+        return KilnError(f"{self.files[key]}: {key} is {self.values[key]!r:.80}, but {problem}.")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from lmkiln.recipe.helibrunna_keys import Keys
 from lmkiln.recipe.merging import Settings
 
 XLSTM = "xLSTMLMModel"
+MOST_BLOCKS = 10_000
 FLAGS = {"tie_word_embeddings", "use_bias"}
 FRACTIONS = ("dropout", "eps", "factor", "range", "theta")
 
@@ -87,6 +88,8 @@ def model_section(keys: Keys) -> Settings:
         return context
     kind = WITH_SLSTM if name == XLSTM and keys.peek("model.slstm_at") else TYPES[name]
     depth = keys.take(f"model.{kind.depth}", int)
+    if depth and depth > MOST_BLOCKS:
+        raise keys.mistake(f"model.{kind.depth}", f"should be at most {MOST_BLOCKS:,}")
     return {"architecture": kind.architecture, "depth": depth, "config": _config(keys, name, kind, depth)} | context
 
 

@@ -14,7 +14,7 @@ from lmkiln.recipe.mistakes import describe_mistakes, misspelt_nulls
 from lmkiln.recipe.paths import anchor_paths
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.schema import Recipe
-from lmkiln.recipe.yaml_text import parse_yaml
+from lmkiln.recipe.yaml_text import check_values, parse_yaml
 
 RecipeNames = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any]
@@ -27,7 +27,8 @@ def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Rec
     # Nulls go first, so that `model=null model.depth=4` means that depth and nothing else.
     for is_null in (True, False):
         chosen = {key: value for key, value in (overrides or {}).items() if (value is None) == is_null}
-        layers.append(("the overrides", anchor_paths(_nest(chosen), Path.cwd())))
+        check_values(nested := _nest(chosen), "the overrides")
+        layers.append(("the overrides", anchor_paths(nested, Path.cwd())))
     if misspelt := [f"{place}: {line}" for place, settings in layers for line in misspelt_nulls(settings)]:
         raise KilnError("\n".join(misspelt))
     merged: Settings = {}
@@ -84,8 +85,9 @@ def _read_layer(name: str) -> Settings:
 
 
 def _find_recipe(name: str) -> Path:
-    path, builtin = Path(name).expanduser().absolute(), builtin_recipes()
-    if path.is_file():
+    # pathlib raises for an unknown ~user, or a name that is too long.
+    path, builtin = Path(os.path.expanduser(name)).absolute(), builtin_recipes()  # noqa: PTH111
+    if os.path.isfile(path):  # noqa: PTH113
         return path
     if name in builtin:
         return builtin[name]

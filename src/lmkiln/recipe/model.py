@@ -1,8 +1,9 @@
 """Which model is trained."""
 
+import json
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from lmkiln.recipe.section import Section
 
@@ -34,6 +35,15 @@ class Shape(Section):
     """The most tokens that the model sees at once."""
     lora: Lora | None = None
     """Fine-tune with LoRA."""
+
+    @field_validator("config")
+    @classmethod
+    def _is_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """It reaches the trainer as JSON, where an infinity would turn into null."""
+        try:
+            return json.loads(json.dumps(config, allow_nan=False))
+        except (TypeError, ValueError):
+            raise ValueError("it may hold only texts, finite numbers, true, false, null, lists and mappings.") from None
 
 
 class Model(Base, Shape):

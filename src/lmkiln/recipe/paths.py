@@ -21,7 +21,10 @@ def anchor_paths(settings: Settings, folder: Path, section: str = "") -> Setting
 def anchor_source(source: str, folder: Path) -> str:
     """In a chain such as zip://member::archive.zip, the last link is the place."""
     *inner, place = source.split("::")
-    return source if "://" in place or not place else "::".join([*inner, str(folder / os.path.expanduser(place))])
+    # ${NAME} is filled in from the environment later, and may be a URL.
+    if "://" in place or place.startswith("${") or not place:
+        return source
+    return "::".join([*inner, str(folder / os.path.expanduser(place))])
 
 
 def anchor_repo(repo: str, folder: Path) -> str:

@@ -1,5 +1,6 @@
 """How documents are cleaned, deduplicated and split."""
 
+import os
 from pathlib import Path
 from typing import Literal, Self
 
@@ -78,6 +79,6 @@ def anchor_cleaner(name: str, folder: Path) -> str:
     """A module that lies in the folder becomes a file's absolute path, so that any process finds it."""
     module, _, function = name.rpartition(":")
     if module.endswith(".py"):
-        return f"{folder / Path(module).expanduser()}:{function}"
+        return f"{folder / os.path.expanduser(module)}:{function}"  # noqa: PTH111 (never raises)
     file = folder / f"{module.replace('.', '/')}.py"
-    return f"{file}:{function}" if module and file.is_file() else name
+    return f"{file}:{function}" if module and os.path.isfile(file) else name  # noqa: PTH113 (never raises)

@@ -3,26 +3,41 @@
 import io
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.reader import ReaderError
 
 from lmkiln.errors import KilnError
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+MAX_CHARS = 10_000_000
+
+
+class _Constructor(SafeConstructor):
+    pass
+
+
+# A revision or a level may look like a date, and no setting is one.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def parse_yaml(text: str | bytes, place: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    yaml.composer.warn_double_anchors = False
     try:
-        value = YAML(typ="safe", pure=True).load(text)
+        value = yaml.load(text)
     except ReaderError as error:
         raise KilnError(f"{place} is not text in UTF-8, at byte {error.position}. Save it as UTF-8.") from error
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+    # A value that does not suit its tag, or an unknown %YAML version, fails with any exception at all.
+    except Exception as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise KilnError(f"{place}{line} is not valid YAML: {problem}.") from error
-    _refuse_huge(value, place)
+        cause = f"{problem} does not suit its tag or its place" if isinstance(error, LookupError) else problem
+        raise KilnError(f"{place}{line} is not valid YAML: {cause}.") from error
+    check_values(value, place)
     return value
 
 
@@ -34,17 +49,21 @@ def format_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-def _refuse_huge(value: Any, place: str) -> None:
-    """A few aliases can stand for billions of values, or for themselves."""
-    level, seen = [value], 0
+def check_values(value: Any, place: str) -> None:
+    """A few aliases can stand for billions of values, or for themselves. And not every string can be stored."""
+    level, values, chars = [value], 0, 0
     for _ in range(MAX_DEPTH):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        seen += sum(map(len, containers))
+        texts = [item for item in level if isinstance(item, str)]
+        containers = [item for item in level if isinstance(item, dict | list | tuple | set)]
+        values, chars = values + sum(map(len, containers)), chars + sum(map(len, texts))
+        if values > MAX_VALUES or chars > MAX_CHARS:
+            break
+        if broken := next((text for text in texts if text.encode(errors="replace").decode() != text), None):
+            raise KilnError(f"{place}: {broken!a:.80} is not valid Unicode. Write it in UTF-8.")
         if not containers:
             return
-        if seen > MAX_VALUES:
-            break
-        level = [child for container in containers for child in container]
-    raise KilnError(f"{place} holds over {MAX_VALUES:,} values or is nested over {MAX_DEPTH} deep.")
+        level = [key for container in containers for key in container]
+        level += (child for container in containers if isinstance(container, dict) for child in container.values())
+    raise KilnError(
+        f"{place} holds over {MAX_VALUES:,} values or {MAX_CHARS:,} characters, or is nested over {MAX_DEPTH} deep."
+    )

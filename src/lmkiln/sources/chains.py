@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Origin
-from lmkiln.sources.expansion import DAMAGE, Allowance
+from lmkiln.sources.archives import Member, tar_members, zip_members
+from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed, is_damage
 from lmkiln.sources.kinds import ARCHIVES, kind_of
 from lmkiln.sources.selecting import matching, require_readable, select_readable
 from lmkiln.sources.source import Found, SourceFile, SourceUnavailable, listed
@@ -33,31 +35,39 @@ def find_members(link: str, archive: SourceFile, origin: Origin) -> Found:
     return Found(files, artifacts=[artifact], passed_over=others)
 
 
-@stage("extract", version=1)
+@stage("extract", version=2)
 def _extract(archive: SourceFile, link: str, format: str | None, origin: Unhashed[Origin], *, out: Path) -> Counts:
-    import fsspec
-
     protocol, _, pattern = link.partition("://")
-    options = {"compression": kind_of(archive.name).compression} if protocol == "tar" else {}
-    allowance = Allowance(archive.name, archive.size, origin.value.max_expansion)
+    members = partial(_members, archive, protocol, origin.value.max_expansion)
     try:
-        with archive.path.open("rb") as file:
-            system = fsspec.filesystem(protocol, fo=file, skip_instance_cache=True, **options)
-            names, others = _select(system, pattern, archive.name, origin.value)
-            # Members are stored by number, so no name in the archive can lead out of the folder.
-            for number, name in enumerate(names):
-                with system.open(name) as member, (out / str(number)).open("wb") as copy:
-                    shutil.copyfileobj(allowance.metered(member), copy, 1 << 20)
-    except (*DAMAGE, RuntimeError) as error:
+        has_bytes = {name: bool(open_stream) for name, open_stream in members()}
+        names, others = _select(has_bytes, pattern.removeprefix("./"), archive.name, origin.value)
+        # Members are stored by number, so no name in the archive can lead out of the folder.
+        files = {name: out / str(number) for number, name in enumerate(names)}
+        for name, open_stream in members():
+            if open_stream and name in files:
+                with open_stream() as member, files[name].open("wb") as copy:
+                    shutil.copyfileobj(member, copy, 1 << 20)
+    except DAMAGE as error:
+        if not is_damage(error):
+            raise
         raise KilnError(f"{archive.name} cannot be read as a {protocol} archive: {error}. Get it again.") from None
     (out / "names").write_text(json.dumps([names, others]))
     return {}
 
 
-def _select(system: Any, pattern: str, archive: str, origin: Origin) -> tuple[list[str], list[str]]:
-    members = system.find("")
-    if not (matches := matching(members, pattern) or matching(members, f"./{pattern}")):
-        raise SourceUnavailable(f"No member of {archive} matches {pattern}. It holds {listed(members)}.")
+def _members(archive: SourceFile, protocol: str, max_expansion: int) -> Iterator[Member]:
+    allowance, compression = Allowance(archive.name, archive.size, max_expansion), kind_of(archive.name).compression
+    with archive.path.open("rb") as file:
+        stream = allowance.metered(decompressed(file, compression)) if compression and protocol == "tar" else file
+        for name, open_stream in (tar_members if protocol == "tar" else zip_members)(stream, allowance):
+            yield name.removeprefix("./").lstrip("/"), open_stream
+
+
+def _select(has_bytes: dict[str, bool], pattern: str, archive: str, origin: Origin) -> tuple[list[str], list[str]]:
+    if not (matches := matching(has_bytes, pattern)):
+        raise SourceUnavailable(f"No member of {archive} matches {pattern}. It holds {listed(sorted(has_bytes))}.")
     if matches == [pattern]:
         require_readable(pattern, origin)
-    return select_readable(matches, origin)
+    readable, others = select_readable((name for name in matches if has_bytes[name]), origin)
+    return readable, others + [f"{name} (a link)" for name in matches if not has_bytes[name]]

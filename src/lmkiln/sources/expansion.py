@@ -1,5 +1,6 @@
 """Decompression, with a limit on how far a file may grow."""
 
+import errno
 import lzma
 import sys
 import tarfile
@@ -29,6 +30,11 @@ DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
 )
+
+
+def is_damage(error: BaseException) -> bool:
+    """Of an error in DAMAGE: whether the file is at fault, and not this machine."""
+    return getattr(error, "errno", None) in (None, errno.EINVAL)
 
 
 @dataclass

@@ -206,3 +206,24 @@ def test_output_changes_only_with_the_version(read):
     ]
     results.append(read("a.csv", "text;n;g\na;0,5;01\nb;1,234;x\nc;NA;\n", columns=["g"], numeric=["n"]))
     assert value_checksum([vars(result) for result in results])[:16] == PINNED[READERS_VERSION]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "passed-over.png"])
+@pytest.mark.parametrize("size", [2**50, -512])
+def test_a_tar_header_with_a_false_size_is_refused_at_once(read, name, size):
+    (info := tarfile.TarInfo(name)).size = size
+    with pytest.raises(KilnError, match=r"a\.tar.*damaged"):
+        read("a.tar", info.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_every_kind_of_zip_member_is_read_and_expands_only_as_far_as_allowed(read, shrink, method):
+    def packed(data):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+            archive.writestr("a.txt", data)
+        return buffer.getvalue()
+
+    assert read("a.zip", packed(b"some words\n" * 9999)).texts == ["some words\n" * 9999]
+    shrink(ALWAYS_ALLOWED_BYTES=10**6)
+    with pytest.raises(KilnError, match=r"data\.max_expansion"):
+        read("b.zip", packed(b"a\n" * 10**6))

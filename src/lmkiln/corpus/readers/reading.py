@@ -1,12 +1,10 @@
 """From a shard to batches of rows."""
 
-import errno
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lmkiln.corpus.readers.archives import looks_like_tar, tar_members, zip_members
 from lmkiln.corpus.readers.columnar import read_arrow, read_parquet
 from lmkiln.corpus.readers.delimited import read_delimited
 from lmkiln.corpus.readers.entries import Entry
@@ -21,8 +19,9 @@ from lmkiln.corpus.readers.torch_file import read_torch_file
 from lmkiln.corpus.shards import Shard
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Reading
-from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed
-from lmkiln.sources.kinds import Kind, is_hidden, kind_of
+from lmkiln.sources.archives import Member, tar_members, zip_members
+from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed, is_damage
+from lmkiln.sources.kinds import ARCHIVES, Kind, is_hidden, kind_of
 from lmkiln.sources.source import SourceFile
 
 __all__ = ["READERS_VERSION", "ReadReport", "Rows", "describe_reading", "merge_read_counts", "read_shard"]
@@ -41,7 +40,6 @@ READERS: dict[str, Callable[[Entry, Request], Iterator[Rows]]] = {
     "arrow": read_arrow,
     "pt": read_torch_file,
 }
-MEMBERS = {"zip": zip_members, "tar": tar_members}
 UNKNOWN_KINDS = "files of unknown kinds, which data.format can name"
 
 
@@ -80,7 +78,7 @@ class _FileWalk:
             broken = error
         except DAMAGE as error:
             # A fault of this machine is none of the file, and must not be cached as a skip.
-            if getattr(error, "errno", None) not in (None, errno.EINVAL):
+            if not is_damage(error):
                 raise KilnError(f"Cannot read {name}: {error}. Put that right, and run again.") from None
             broken = BrokenFile(name, f"it is damaged, or not what its name says ({error})", "Get it again")
         self.request.broken(broken.place, broken.fault)
@@ -91,10 +89,10 @@ class _FileWalk:
         if compression := entry.kind.compression:
             stream = self.allowance.metered(decompressed(entry.stream, compression))
             entry = replace(entry, stream=stream, file=None)
-            entry = replace(entry, kind=Kind("tar" if looks_like_tar(entry) else entry.kind.format))
+            entry = replace(entry, kind=Kind("tar" if stream.peek(512)[257:262] == b"ustar" else entry.kind.format))
         if entry.stream.peek(1).startswith(b"version https://git-lfs"):
             raise BrokenFile(entry.name, "this is a Git LFS pointer, and not the data", "Run git lfs pull")
-        if entry.kind.format in MEMBERS:
+        if entry.kind.format in ARCHIVES:
             yield from self._members(entry, depth + 1)
         elif entry.kind.format:
             yield from READERS[entry.kind.format](entry, self.request)
@@ -104,7 +102,7 @@ class _FileWalk:
     def _members(self, archive: Entry, depth: int) -> Iterator[Rows]:
         if depth > DEEPEST_ARCHIVE:
             raise BrokenFile(archive.name, f"archives are nested more than {DEEPEST_ARCHIVE} deep", "Unpack it")
-        for member, open_stream in MEMBERS[str(archive.kind.format)](archive, self.allowance):
+        for member, open_stream in _members_of(archive, self.allowance):
             name, kind = f"{archive.name}/{member}", kind_of(member, self.file.forced_format)
             if is_hidden(member):
                 continue
@@ -112,3 +110,11 @@ class _FileWalk:
                 yield from self._guarded(name, open_stream, partial(Entry, name, kind), depth)
             else:
                 self.request.report.passed_over(UNKNOWN_KINDS if open_stream else "links in archives", name)
+
+
+def _members_of(archive: Entry, allowance: Allowance) -> Iterator[Member]:
+    if archive.kind.format == "tar":
+        yield from tar_members(archive.stream, allowance)
+        return
+    with archive.seekable() as file:
+        yield from zip_members(file, allowance)

@@ -5,6 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
+from os import SEEK_END
 from typing import IO, Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from lmkiln.corpus.readers.mappings import read_mapping
 from lmkiln.corpus.readers.records import read_records
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import Rows
+from lmkiln.corpus.readers.unpickled import plain, unfolded_size
 from lmkiln.errors import KilnError
+from lmkiln.sources.expansion import Allowance
 
 # torch has one list of allowed constructors, and a thread that finishes would take ours off it.
 _loading = threading.Lock()
@@ -23,10 +26,17 @@ _loading = threading.Lock()
 def read_torch_file(entry: Entry, request: Request) -> Iterator[Rows]:
     with entry.seekable() as file:
         content = _load(file, entry.name)
-    if isinstance(content, dict):
-        return read_mapping(entry, "PyTorch", {key: _plain(value) for key, value in content.items()}, request)
-    if isinstance(records := _plain(content), list):
-        return read_records(entry, "a PyTorch list", records, request)
+        allowance = Allowance(entry.name, file.seek(0, SEEK_END), request.reading.max_expansion)
+    try:
+        allowance.spend(unfolded_size(content, {}))
+        table = {key: plain(value) for key, value in content.items()} if isinstance(content, dict) else plain(content)
+    except (RuntimeError, TypeError, ValueError):
+        cause = "it holds a list inside itself, or a tensor without plain values, such as a sparse one"
+        raise BrokenFile(entry.name, cause, "Save it again without that") from None
+    if isinstance(table, dict):
+        return read_mapping(entry, "PyTorch", table, request)
+    if isinstance(table, list):
+        return read_records(entry, "a PyTorch list", table, request)
     raise BrokenFile(entry.name, f"it holds a {type(content).__name__}, and not a dict of columns or a list of records")
 
 
@@ -61,18 +71,3 @@ def _numpy_constructors() -> list[Any]:
         for module in ("numpy.core", "numpy._core")
     ]
     return [np.ndarray, np.dtype, *(getattr(np.dtypes, name) for name in np.dtypes.__all__), *functions]
-
-
-def _plain(value: Any) -> Any:
-    """Tensors and arrays as lists of Python values. A row of one number is that number."""
-    if hasattr(value, "tolist"):
-        return value.reshape(-1).tolist() if value.shape[1:] == (1,) else value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain_cell(cell) for cell in value]
-    return value
-
-
-def _plain_cell(cell: Any) -> Any:
-    if isinstance(cell, dict):
-        return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in cell.items()}
-    return cell.item() if getattr(cell, "shape", None) in ((), (1,)) else cell

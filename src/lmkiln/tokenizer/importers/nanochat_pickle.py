@@ -2,6 +2,9 @@
 
 import io
 import pickle
+import pickletools
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from lmkiln.tokenizer.importers.tiktoken_ranks import import_ranks
 from lmkiln.tokenizer.special_tokens import add_tokens, set_frame
 
 START_TOKEN = "<|bos|>"
+# No Encoding holds these. Nested, a few bytes of them take years to hash.
+HASHED_CONTAINERS = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "FROZENSET"}
 
 
 class _State(BaseModel):
@@ -32,10 +37,14 @@ class _Encoding:
         self.state = state
 
 
+class _AsksForCode(Exception):
+    pass
+
+
 class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         if (module, name) != ("tiktoken.core", "Encoding"):
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code")
+            raise _AsksForCode(f"it asks for {module}.{name}, which could run code")
         # A class of its own each time, since a pickle can also set a class's attributes.
         return type("Encoding", (_Encoding,), {})
 
@@ -53,11 +62,26 @@ def import_pickle(path: Path, sidecars: Sidecars) -> Imported:
     return imported
 
 
+def _harmless_part(data: bytes) -> bytes:
+    """Blanked from the first opcode that could exhaust the machine. The unpickler still names any code before it."""
+    last = 0
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        for opcode, argument, last in pickletools.genops(data):  # type: ignore[assignment]
+            # The unpickler fills a table as long as the highest index.
+            if opcode.name in HASHED_CONTAINERS or (opcode.name.endswith("PUT") and int(str(argument)) > len(data)):
+                break
+        else:
+            return data
+    return data[:last].ljust(len(data), b"\0")
+
+
 def _read_state(path: Path) -> _State:
     try:
-        return _State.model_validate(_DataUnpickler(io.BytesIO(path.read_bytes())).load().state)
+        return _State.model_validate(_DataUnpickler(io.BytesIO(_harmless_part(path.read_bytes()))).load().state)
     except Exception as error:  # A damaged pickle can raise anything.
-        reason = error if isinstance(error, pickle.UnpicklingError) else "it holds no pattern, ranks and special tokens"
+        reason = (
+            error if isinstance(error, _AsksForCode) else "it is damaged, or holds no pattern, ranks and special tokens"
+        )
         raise KilnError(
             f"{path} is refused: {reason}. Nothing in it was run. Only a pickled tiktoken Encoding can be imported."
         ) from None
