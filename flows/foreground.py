@@ -9,17 +9,26 @@ from typing import Any
 from httpx import TransportError
 from prefect import Flow
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import CancelledRun
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from lmkiln.errors import KilnError
 from lmkiln.redaction import redacted_values
 
+log = logging.getLogger(__name__)
+# They warn whenever they have something left to send at the end, which is always.
+for sender in (EventsWorker, APILogWorker):
+    logging.getLogger(sender.__name__).setLevel(logging.ERROR)
+
 
 def run_here(flow: Flow[..., Any], api: str, parameters: dict[str, Any]) -> Any:
     with temporary_settings({PREFECT_API_URL: api}), _prefect_off_the_terminal():
         try:
             return _storing_no_secret(flow)(**parameters)
+        except CancelledRun as stop:
+            log.info("%s", stop)
+            raise KeyboardInterrupt from None
         except TransportError as error:
             raise KilnError(
                 f"The Prefect server at {api} does not answer. Start it, and the same command resumes."

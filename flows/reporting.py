@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from contextvars import copy_context
+from functools import partial, wraps
 from typing import Any, ParamSpec
 
+from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
-from prefect.states import Cancelled
+from prefect.states import Cancelled, State
 from rich.markup import escape
 
 from lmkiln.errors import KilnError
@@ -30,29 +32,42 @@ def reported(function: Callable[P, Any]) -> Callable[P, Any]:
     def run(*args: P.args, **kwargs: P.kwargs) -> Any:
         for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
             logging.getLogger(name).addFilter(_fit_for_watching)
-        with supervised(), redacting_logs(), _sending_logs(), showing_progress_in_prefect():
-            if not flow_run.parent_flow_run_id:
-                log.info("Graph: %s", flow_run_link())
-            try:
-                return function(*args, **kwargs)
-            except KeyboardInterrupt as interrupt:
-                return Cancelled(message="It was stopped by hand. The same command resumes it.", data=interrupt)
-            except Exception as error:
-                return _failure(error)
+        call = partial(_failing_quietly, partial(function, *args, **kwargs))
+        with _sending_logs():
+            context = FlowRunContext.get()
+            if not context or not context.flow_run or context.flow_run.parent_task_run_id:
+                return call()
+            with supervised(context.client, context.flow_run):
+                return _as_main_flow(call)
 
     return run
 
 
-def _failure(error: Exception) -> Any:
-    log.error("%s", error, exc_info=not isinstance(error, KilnError), extra={"only_for_prefect": True})
-    state = failed(error)
-    announce_failure(flow_run.id, state.message)
-    return state
+def _as_main_flow(call: Callable[[], Any]) -> Any:
+    """All this covers its subflows too."""
+    with redacting_logs(), showing_progress_in_prefect():
+        log.info("Graph: %s", flow_run_link())
+        try:
+            result = call()
+        except KeyboardInterrupt:
+            return Cancelled(message="Stopped. The same command resumes it.")
+    if isinstance(result, State) and result.is_failed():
+        announce_failure(flow_run.id, result.message or "")
+    return result
+
+
+def _failing_quietly(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        log.error("%s", error, exc_info=not isinstance(error, KilnError), extra={"only_for_prefect": True})
+        return failed(error)
 
 
 def _fit_for_watching(record: logging.LogRecord) -> bool:
     """For Prefect's own lines, which quote our errors. It stays on, since the last come after the flow has returned."""
     record.msg = escape(redact_record(record).getMessage())
+    record.exc_text = record.exc_text and escape(record.exc_text)
     # For a task that returned a failed state, it logs a traceback of no exception at all.
     return not (record.exc_info and isinstance(record.exc_info[1], KilnError | None))
 
@@ -60,12 +75,11 @@ def _fit_for_watching(record: logging.LogRecord) -> bool:
 class _LogSender(APILogHandler):
     def __init__(self) -> None:
         super().__init__()
-        # Threads of ours have no Prefect context to find it in.
-        self.flow_run_id = flow_run.id
+        # Threads of ours know neither the run nor its server.
+        self.context = copy_context()
 
-    def prepare(self, record: logging.LogRecord) -> dict[str, Any]:
-        record.flow_run_id = self.flow_run_id
-        return super().prepare(record)
+    def emit(self, record: logging.LogRecord) -> None:
+        self.context.copy().run(super().emit, record)
 
     def format(self, record: logging.LogRecord) -> str:
         # `--watch` reads log lines as Rich markup, and dies of a text such as "[/b]".

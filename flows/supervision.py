@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
+from typing import Any
 
 from httpx import HTTPError
 from prefect.client.schemas.objects import FlowRun
-from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 
 from lmkiln.flows.aftermath import close_lost_runs
@@ -24,18 +24,14 @@ CANCEL_SIGNAL = signal.SIGUSR1
 
 
 @contextmanager
-def supervised() -> Iterator[None]:
-    """A subflow is left to its parent."""
-    if not (context := FlowRunContext.get()) or not (run := context.flow_run) or run.parent_task_run_id:
-        yield
-        return
-    record = RunRecord(str(run.id), str(context.client.api_url))
+def supervised(client: Any, run: FlowRun) -> Iterator[None]:
+    record = RunRecord(str(run.id), str(client.api_url))
     close_lost_runs()
     with ExitStack() as stack:
         if worker := os.environ.get(WORKER_PID):
             threading.Thread(target=_stop_with_worker, args=(int(worker),), daemon=True).start()
         elif not run.deployment_id and threading.current_thread() is threading.main_thread():
-            stack.enter_context(_obeying_cancel(context, run))
+            stack.enter_context(_obeying_cancel(client, run))
         yield
     # After a signal this is not reached, and the record is found lost.
     threading.Thread(target=_close_once_final, args=(record, run)).start()
@@ -61,7 +57,7 @@ def _stop_with_worker(pid: int) -> None:
 
 
 @contextmanager
-def _obeying_cancel(context: FlowRunContext, run: FlowRun) -> Iterator[None]:
+def _obeying_cancel(client: Any, run: FlowRun) -> Iterator[None]:
     """Prefect leaves cancelling to a run's worker, and a run in the foreground has none."""
     over, main = threading.Event(), threading.get_ident()
 
@@ -69,7 +65,7 @@ def _obeying_cancel(context: FlowRunContext, run: FlowRun) -> Iterator[None]:
         while not over.wait(SECONDS_BETWEEN_QUESTIONS):
             # The client is closed, and says so with a RuntimeError, if the run ends meanwhile.
             with suppress(HTTPError, ObjectNotFound, RuntimeError):
-                state = context.client.read_flow_run(run.id).state_type
+                state = client.read_flow_run(run.id).state_type
                 if state in ("CANCELLING", "CANCELLED") and not over.is_set():
                     over.set()
                     signal.pthread_kill(main, CANCEL_SIGNAL)

@@ -52,3 +52,10 @@ def test_the_environments_secrets_leave_errors_values_and_any_librarys_log(name,
     with redacting_logs():
         logging.getLogger("some.library").warning("Sent %s", secret, exc_info=ValueError(secret))
     assert "Sent ***\nValueError: ***" in caplog.text
+
+
+def test_an_error_that_quotes_a_huge_or_undecodable_text_can_still_be_shown_and_stored():
+    text = str(KilnError(f"a.txt\udcff has {'x' * 10**6} in it.\nThe way out."))
+    assert text.encode().startswith(b"a.txt\\udcff has xxx")
+    assert text.endswith("xxx in it.\nThe way out.")
+    assert len(text) < 1000

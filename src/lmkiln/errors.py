@@ -10,7 +10,9 @@ class KilnError(Exception):
     """Names the place, the cause and the way out. It is shown without a traceback, and never retried."""
 
     def __str__(self) -> str:
-        return redacted(super().__str__())
+        """It quotes users' text, which may be megabytes long, or hold bytes that are no characters."""
+        text = redacted(super().__str__()).encode(errors="backslashreplace").decode()
+        return "\n".join(line if len(line) <= 900 else f"{line[:600]} [...] {line[-280:]}" for line in text.split("\n"))
 
 
 def did_you_mean(wrong: str, choices: Iterable[str]) -> str:

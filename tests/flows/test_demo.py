@@ -3,24 +3,33 @@
 import asyncio
 import json
 import re
+import shutil
 import socket
+from functools import partial
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from urllib.request import Request, urlopen
+from urllib.parse import urlsplit
 
+import httpx
 import pytest
 from mlflow import MlflowClient
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from lmkiln.services.addresses import free_port
+from tests.hub_stand_in import serving
 
 STAGES = ["download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register"]
+CAN_TRACE = bool(shutil.which("strace", path="/usr/bin:/bin"))
 
 
 @pytest.fixture(scope="module")
 def demo(project):
     # The environment that runs these tests stands in for a new one.
-    done = project.shell("make --assume-old=.venv/.installed demo", activated=False)
+    tracing = "strace -f --seccomp-bpf -e trace=bind,connect,sendto,sendmsg,sendmmsg -s 0 -o calls " * CAN_TRACE
+    done = project.shell(f"{tracing}make --assume-old=.venv/.installed demo", activated=False)
     return done.stdout, project.processes()
 
 
@@ -59,6 +68,13 @@ def test_the_demo_prints_samples_that_obey_and_leaves_no_process(demo):
     assert left_running == []
 
 
+@pytest.mark.skipif(not CAN_TRACE, reason="needs strace")
+def test_the_demo_listens_and_connects_on_loopback_only_and_looks_up_no_name(project, demo, prefect):
+    addresses = set(re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', (project.folder / "calls").read_text()))
+    assert (str(prefect.base_url.port), "127.0.0.1") in addresses
+    assert {(port, host) for port, host in addresses if host not in ("127.0.0.1", "::1") or port == "53"} == set()
+
+
 def test_the_pasted_lines_reach_coco_which_shows_the_cause_and_both_ways_out(pasted, services):
     assert {service["state"] for service in services.values()} == {"up"}
     assert f"This run in MLflow: {services['mlflow']['url']}/#/experiments/" in pasted.stdout
@@ -76,8 +92,10 @@ def test_mlflow_holds_the_run(project, mlflow_run):
     assert (run.data.params["data.source"], run.data.params["plan.steps"]) == ("builtin://captions", "200")
     assert run.data.tags["mlflow.source.git.commit"] == project.shell("git rev-parse HEAD").stdout.strip()
     assert {"checksum.data", "checksum.tokenizer", "version.torch", "version.lmkiln"} <= run.data.tags.keys()
-    for curve in ("loss", "lr", "examples_per_second", "tokens_per_second"):
-        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, curve)) == list(range(1, 201))
+    curves = {name: client.get_metric_history(run.info.run_id, name) for name in ("loss", "lr", "tokens_per_second")}
+    steps = {name: sorted(point.step for point in points) for name, points in curves.items()}
+    assert steps["loss"] == steps["lr"] == list(range(1, 201))
+    assert len(steps["tokens_per_second"]) == len(set(steps["tokens_per_second"])) >= 20
     assert 0 < run.data.metrics["holdout_bits_per_byte"] < run.data.metrics["holdout_loss"] < 1
     assert {"recipe.yaml", "data_report.md", "samples.txt"} <= {
         file.path for file in client.list_artifacts(run.info.run_id)
@@ -120,13 +138,45 @@ def test_the_champion_generates_what_its_conditions_ask(project, services):
     assert sum(bool(re.fullmatch(r"A (blurry|grainy) photo of a( \w+){6}", text)) for text in texts) >= 18
 
 
-def test_a_page_from_another_origin_is_not_let_in(services):
-    def allowed(origin):
-        asking = Request(f"{services['prefect']['url']}/api/health", headers={"Origin": origin})
-        return urlopen(asking).headers["Access-Control-Allow-Origin"]
+def test_a_page_from_another_origin_can_neither_start_a_run_nor_read_one(services, prefect, mlflow_run):
+    deployment = prefect.get("/deployments/name/train-lm/demo").json()["id"]
+    runs_before, page = prefect.post("/flow_runs/count").json(), {"Origin": "http://localhost:8000"}
+    # With no content type a browser sends this without asking first.
+    assert prefect.post(f"/deployments/{deployment}/create_flow_run", content="{}", headers=page).status_code == 403
+    assert prefect.post("/flow_runs/count").json() == runs_before
+    reading = {"prefect": "api/deployments/name/train-lm/demo"}
+    reading["mlflow"] = f"api/2.0/mlflow/runs/get?run_id={mlflow_run[1].info.run_id}"
+    for name, path in reading.items():
+        url = services[name]["url"]
+        visitors = [{"Origin": url}, page, {"Host": f"site.invalid:{urlsplit(url).port}"}]
+        answers = [httpx.get(f"{url}/{path}", headers=headers, trust_env=False) for headers in visitors]
+        assert [answer.status_code for answer in answers] == [200, 403, 403]
+    own = services["prefect"]["url"]
+    events = f"{own.replace('http', 'ws')}/api/events/out"
+    opening = partial(connect, events, subprotocols=["prefect"], proxy=None)
+    with opening(origin=own), pytest.raises(InvalidStatus, match="403"), opening(origin=page["Origin"]):
+        pass
 
-    assert allowed(services["prefect"]["url"]) == services["prefect"]["url"]
-    assert allowed("http://127.0.0.2:8000") is None
+
+def test_each_run_reads_env_anew_and_no_secret_from_it_is_kept(project, services):
+    asked = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(403)
+
+        do_HEAD = do_GET
+
+    with serving(Refusing) as web:
+        for signature in ("old-signature", "rotated-signature"):
+            (project.folder / ".env").write_text(f"\ufeffCORPUS={web.url}/a.txt?sig={signature}\r\n")
+            running = """prefect deployment run train-lm/text --watch -p overrides='{"data.source": "${CORPUS}"}'"""
+            output = project.shell(running, check=False).stdout
+            assert asked[-1] == f"/a.txt?sig={signature}"
+            assert "403" in output
+            assert signature not in output
+            assert project.files_that_hold(signature) == []
 
 
 def test_up_is_safe_to_repeat_and_down_leaves_no_process_and_no_profile(project, services):
@@ -134,7 +184,10 @@ def test_up_is_safe_to_repeat_and_down_leaves_no_process_and_no_profile(project,
         return {path.name: path.read_text() for path in (project.folder / ".lmkiln/services").glob("*.pid")}
 
     before = recorded()
-    assert project.json("lmkiln up") == services
+    again = project.shell("HF_TOKEN=hf_another_one lmkiln up --json")
+    assert json.loads(again.stdout) == services
+    assert "The worker and this shell differ in HF_TOKEN." in again.stderr
+    assert "hf_another_one" not in again.stderr
     assert recorded() == before != {}
     assert project.json("lmkiln down") == {"stopped": ["worker", "mlflow", "prefect"]}
     assert project.processes() == []

@@ -22,7 +22,7 @@ FOR_ONE_RUN = {
 }
 # Seconds between the server's rounds. Most are 5 by default, and take their time from training.
 ROUNDS = {"SCHEDULER_RECENT_DEPLOYMENTS": 15} | dict.fromkeys(
-    ("PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER", "CANCELLATION_CLEANUP", "LATE_RUNS", "FOREMAN", "REPOSSESSOR"), 60
+    ("PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER", "CANCELLATION_CLEANUP", "LATE_RUNS", "FOREMAN"), 60
 )
 
 
@@ -44,6 +44,8 @@ def server_settings(api: str) -> dict[str, str]:
         "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
         # In memory, a restart would forget a run's slot and so end the run.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        # It ends a healthy run whose slot lapsed while the server was away. We free dead runs' slots ourselves.
+        "PREFECT_SERVER_SERVICES_REPOSSESSOR_ENABLED": "false",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Task runs are written at once, so that none is lost when the server stops.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",

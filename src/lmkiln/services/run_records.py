@@ -33,6 +33,10 @@ class RunRecord:
         self.waiting.communicate(b"ended\n" if ended else None)
 
 
+def has_record(run_id: str) -> bool:
+    return (_folder() / run_id).exists()
+
+
 def lost_records() -> Iterator[Path]:
     """Those of runs that died, each named by its id, and held while the caller deals with it."""
     for path in _folder().iterdir():

@@ -14,12 +14,13 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter
-from prefect.states import Crashed
+from prefect.states import Cancelled, Crashed
 from prefect.workers.process import ProcessWorker
 
 from lmkiln.env_file import prefer_env_file
 from lmkiln.errors import KilnError
 from lmkiln.lifeline import SECONDS_TO_SAVE, is_alive
+from lmkiln.services.run_records import has_record
 from lmkiln.services.worker import POOL, SOLE_WORKER, WORKER_PID
 
 
@@ -88,9 +89,11 @@ async def _stop(worker: _Worker, working: asyncio.Task[None]) -> None:
 
 
 async def _close_runs_never_started() -> None:
-    """The worker before this one took them and died. They would hold their deployment's slot."""
+    """The worker before this one took them, and died with them before they had a record. They hold their slots."""
     pool = WorkPoolFilter.model_validate({"name": {"any_": [POOL]}})
-    taken = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING"]}}})
+    taken = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     async with get_client() as client:
         for run in await client.read_flow_runs(work_pool_filter=pool, flow_run_filter=taken):
-            await client.set_flow_run_state(run.id, Crashed(message="Its worker ended before it began."))
+            if not has_record(str(run.id)):
+                ended = Cancelled if run.state_type == "CANCELLING" else Crashed
+                await client.set_flow_run_state(run.id, ended(message="Its worker ended before it began."))

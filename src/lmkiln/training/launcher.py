@@ -14,6 +14,7 @@ from lmkiln.lifeline import SECONDS_TO_SAVE
 from lmkiln.store.artifact import Counts
 from lmkiln.training.command import training_command
 from lmkiln.training.events import Event
+from lmkiln.training.hosts import lost_a_peer
 from lmkiln.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,9 @@ def _explain_death(code: int, output: str, killed_for_memory: bool) -> dict[str,
     # The other ranks then fail too, at length, and torchrun ends them with SIGTERM.
     if rank := re.search(r"rank +: (\d+) .*\n +exitcode +: -9\b", output):
         return {"error": {"text": f"Rank {rank[1]} of the training was killed. The same command resumes it."}}
+    if lost_a_peer(output):
+        text = "Another host has stopped, and its own output says why. The same command on every host resumes."
+        return {"error": {"text": text}}
     cause = f"was killed by signal {-code}" if code < 0 else f"failed with code {code}"
     tail = "\n".join(output.splitlines()[-60:])
     return {"error": {"text": f"The training process {cause}. The same command resumes it.\n{tail}".strip()}}
