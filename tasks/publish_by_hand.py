@@ -25,6 +25,8 @@ def publish_model(model: str, repo: str, stated: dict[str, Any], dry_run: bool, 
         settings = _checked(_card_settings(name, release) | stated)
         if label == "champion" and not dry_run:
             return publish_champion(name, settings).summary()
+    elif "/" not in model and not Path(model).exists():
+        raise KilnError(f"{model} is neither a folder nor a Hub id. For a registered model, write {model}@champion.")
     else:
         release = Release(resolve_repo(model))
     if dry_run:

@@ -31,7 +31,7 @@ def test_a_sound_machine_has_no_problem_and_nothing_is_left_behind(hub, home):
     statuses = {finding["check"]: finding["status"] for finding in json.loads(done.stdout)}
     assert done.exit_code == 0
     assert {statuses[check] for check in ("device", "precision", "project", "store", "hub", "publish")} == {"ok"}
-    assert {statuses[check] for check in ("prefect", "mlflow", "worker")} == {"note"}
+    assert statuses["services"] == "note"
     assert not hub.refs and not list(home.glob("store/*/*/manifest.json"))
 
 

@@ -46,6 +46,7 @@ def test_mistakes_are_named_and_cost_neither_a_file_nor_an_empty_repo(hub, relea
     (tmp_path / "notes.txt").write_text("mine")
     mistakes = {
         "OWNER/NAME": (folder, "model", {}),
+        "stories@champion": ("stories", REPO, {}),
         "is not a model": (tmp_path, REPO, {}),
         "no empty folder": (folder, REPO, {"dry_run": True, "out": tmp_path}),
         "Add --dry-run": (folder, REPO, {"out": tmp_path / "new"}),

@@ -29,6 +29,6 @@ def doctor(arguments: OptionalRecipe = None, as_json: JsonOption = False) -> Non
         for finding in findings:
             print(f"{finding['check']:<10} {finding['status']:<8} {finding['detail']}")
             for line in finding["fix"].splitlines():
-                print(f"{'':<20}{line}")
+                print(f"{'':<11}{'fix':<9}{line}")
     if any(finding["status"] == "problem" for finding in findings):
         raise typer.Exit(1)

@@ -17,5 +17,5 @@ class Finding:
 
     @classmethod
     def of(cls, check: str, error: KilnError) -> Self:
-        cause, _, way_out = str(error).partition("\n")
-        return cls(check, "problem", cause, way_out)
+        cause, _, way_out = str(error).partition("\n" if "\n" in str(error) else ". ")
+        return cls(check, "problem", cause.rstrip("."), way_out)

@@ -23,11 +23,14 @@ def check_services() -> Iterator[Finding]:
         yield Finding("project", "ok", str(project))
     else:
         yield Finding("project", "note", "no prefect.yaml here or above, which `lmkiln up` needs", "lmkiln init DIR")
-    for name, service in control.status().items():
+    services = control.status()
+    for name, service in services.items():
         if service["state"] == "external":
             yield _external(name, addresses.prefect_api() if name == "prefect" else service["url"])
         elif project:
-            yield _own(name, service["state"], service["url"], service["log"])
+            yield from _own(name, service["state"], service["url"], service["log"])
+    if project and (down := [name for name, service in services.items() if service["state"] == "down"]):
+        yield Finding("services", "note", f"down: {', '.join(down)}; deployments and schedules need them", "lmkiln up")
     if (worker := WORKER.process) and (difference := differing_credentials(worker.environ())):
         yield Finding("worker", "note", *difference.split(". ", 1))
     folder = Path(sys.executable).parent
@@ -36,15 +39,14 @@ def check_services() -> Iterator[Finding]:
         yield Finding("command", "note", detail, f'export PATH="{folder}:$PATH"')
 
 
-def _own(name: str, state: str, url: str, log: str) -> Finding:
+def _own(name: str, state: str, url: str, log: str) -> Iterator[Finding]:
     if state == "up":
-        return Finding(name, "ok", f"up {url}".rstrip())
-    if state != "down":
-        return Finding(name, "problem", f"{state}; its log is {log}", "lmkiln down && lmkiln up")
-    if url and not addresses.is_free(port := addresses.port_of(url)):
+        yield Finding(name, "ok", f"up {url}".rstrip())
+    elif state != "down":
+        yield Finding(name, "problem", f"{state}; its log is {log}", "lmkiln down && lmkiln up")
+    elif url and not addresses.is_free(port := addresses.port_of(url)):
         fix = f"lmkiln up --{name}-port {addresses.free_port()}"
-        return Finding(name, "problem", f"down, and another program has its port {port}", fix)
-    return Finding(name, "note", "down, which `lmkiln train` does not mind", "lmkiln up")
+        yield Finding(name, "problem", f"another program has its port {port}", fix)
 
 
 def _external(name: str, url: str) -> Finding:

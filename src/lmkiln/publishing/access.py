@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData, ModelInfo, errors, 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.redaction import redacting_logs
-from lmkiln.sources.hub import LOG_IN, SILENCE_SECONDS, limit_waiting, unreachable_errors
+from lmkiln.sources.hub import LOG_IN, limit_waiting, repo_listing, unreachable_errors
 from lmkiln.sources.urls import root_cause, without_secrets
 
 AGAIN = "The repo holds a whole model, or none yet. The same command, or the next run, finishes the job."
@@ -19,7 +19,7 @@ def find_repo(repo: str, settings: Publishing) -> ModelInfo | None:
     if not get_token():
         raise KilnError(f"Publishing to {repo} needs a token with write access: {LOG_IN}.")
     try:
-        head = HfApi().model_info(repo, files_metadata=True, timeout=SILENCE_SECONDS)
+        head = repo_listing(repo, "model", None)
     except errors.RepositoryNotFoundError:
         return None
     if settings.private and not head.private:

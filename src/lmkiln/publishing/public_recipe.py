@@ -5,7 +5,7 @@ from typing import Any
 
 from lmkiln.recipe.training import Execution
 
-SECTIONS = ("name", "data", "prompt", "tokenizer", "model", "train", "sampling")
+SECTIONS = ("name", "data", "prompt", "tokenizer", "model", "train", "sampling", "retrain")
 # The model's own wording, which may well look like a path.
 WORDING = ("prompt", "separator", "delimiter", "chat_template", "pattern", "special_tokens")
 HIDDEN = "(not published)"

@@ -15,7 +15,7 @@ from lmkiln.errors import KilnError
 from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
 from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
 from lmkiln.recipe.publishing import Publishing
-from lmkiln.sources.hub import SILENCE_SECONDS
+from lmkiln.sources.hub import repo_listing
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import file_checksums, value_checksum
 
@@ -88,7 +88,7 @@ def _tag(release: Release, files: Files, repo: str, commit: str) -> tuple[str, b
     model, tags = {name: path for name, path in sorted(files.items()) if is_model_file(name)}, _tags(repo)
     tag = f"v{release.version}" if release.version else None
     # Another registry, or another model, may have used that number in this repo.
-    if not tag or (tag in tags and tags[tag] != commit and _changed(model, _revision(repo, tag))):
+    if not tag or (tag in tags and tags[tag] != commit and _changed(model, repo_listing(repo, "model", tag))):
         tag = f"{tag or 'model'}-{value_checksum(file_checksums(list(model.values())))[:8]}"
     if tag not in tags:
         HfApi().create_tag(repo, tag=tag, revision=commit, exist_ok=True)
@@ -97,10 +97,6 @@ def _tag(release: Release, files: Files, repo: str, commit: str) -> tuple[str, b
 
 def _tags(repo: str) -> dict[str, str]:
     return {tag.name: tag.target_commit for tag in HfApi().list_repo_refs(repo).tags}
-
-
-def _revision(repo: str, tag: str) -> ModelInfo:
-    return HfApi().model_info(repo, revision=tag, files_metadata=True, timeout=SILENCE_SECONDS)
 
 
 def _stale(files: Files, head: ModelInfo) -> list[str]:
