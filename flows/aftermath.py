@@ -11,7 +11,7 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.events import emit_event
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Crashed
+from prefect.states import Cancelled, Crashed, State
 
 from lmkiln.services.run_records import lost_records
 
@@ -34,7 +34,7 @@ def close_lost_runs() -> None:
 
 def _close(client: SyncPrefectClient, run: FlowRun, parent_cancelled: bool = False) -> None:
     cancelled = parent_cancelled or run.state_type in ("CANCELLING", "CANCELLED")
-    state = Cancelled() if cancelled else Crashed(message=DIED)
+    state: State = Cancelled() if cancelled else Crashed(message=DIED)
     only = {"any_": [run.id]}
     for child in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate({"parent_flow_run_id": only})):
         _close(client, child, cancelled)

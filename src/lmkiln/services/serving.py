@@ -65,4 +65,4 @@ def _start_collecting() -> None:
 if __name__ == "__main__":
     # The collector would walk these large imports again and again while they load.
     gc.disable()
-    {serve.__name__: serve for serve in (prefect, prefect_for_one_run, mlflow, worker)}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    {serve.__name__: serve for serve in (prefect, prefect_for_one_run, mlflow, worker)}[sys.argv[1]](*sys.argv[2:])
