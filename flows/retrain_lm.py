@@ -39,7 +39,8 @@ def retrain_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None)
     check_publishing(spec.publish)
     close_abandoned_runs()
     with open_store().lock("retrain", spec.name), recording_stages() as stages:
-        summary = _retrain(spec, stages) | {"pruned": prune_registry(spec)}
+        summary = _retrain(spec, stages)
+        summary["pruned"] = prune_registry(spec)
     return Completed(name=summary["outcome"].title(), message=verdict_line(summary), data=published(summary))
 
 

@@ -65,4 +65,4 @@ def hold_against(
     text = CommonText(result.held_out, inputs.holdout or inputs.data, spec.data)
     contenders = Contender.exported(result.model.path), Contender.exported(model_folder(client, champion))
     with fanning_out(spec.data.cluster):
-        return duel(*contenders, result.evaluation, text, [*ours.rules, *theirs.rules], spec.train.device)
+        return duel(*contenders, result.evaluation, text, [*theirs.rules, *ours.rules], spec.train.device)

@@ -7,6 +7,7 @@ from typing import Any
 from lmkiln.corpus.common_text import CommonText
 from lmkiln.corpus.framing import FRAMING_FILE, fit_framing
 from lmkiln.corpus.held_out import HeldOut
+from lmkiln.errors import KilnError
 from lmkiln.evaluation.contender import Contender
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Model
@@ -25,6 +26,11 @@ def evaluate_model(model: str, spec: Recipe) -> dict[str, Any]:
     repo, text = resolve_model(model), _held_out_text(spec)
     contender = _contender(repo, text.held_out, spec)
     rows, framed_rows = text.for_template(text.held_out.scored_rows(), contender.framing)
+    if not len(rows):
+        raise KilnError(
+            f"{model} needs columns for its template, and this recipe's held-out passages are no rows of a table.\n"
+            "Give the recipe a prompt, such as prompt.template='{text}'."
+        )
     scores = contender.score(framed_rows, text.held_out.sizes(rows), spec.train.device)
     return {"model": model, "name": spec.name, **scores.summary()}
 

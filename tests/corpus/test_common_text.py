@@ -109,6 +109,16 @@ def test_one_answer_to_two_questions_is_two_examples(tmp_path):
     assert set(candidate.text.rows(champion.rules)["column:question"].to_pylist()) == set.intersection(*held_out)
 
 
+def test_a_champion_is_never_asked_a_question_that_it_trained_on(tmp_path):
+    (tmp_path / "a.csv").write_text("question,text\n" + "".join(f"Is it {n}?,answer {n % 20}\n" for n in range(400)))
+    champion, candidate = Trained(tmp_path / "a.csv", ASKED), Trained(tmp_path / "a.csv", {"prompt.template": "{text}"})
+    _, theirs = candidate.text.for_template(candidate.text.rows(champion.rules), champion.framing, champion.rules[0])
+    held_out = {row["column:question"] for batch in read_documents(champion.documents) for row in side(batch, True)}
+    asked = theirs["column:question"].to_pylist()
+    assert set(asked) < held_out
+    assert len(set(asked)) == len(asked) > 20
+
+
 def test_a_warm_start_has_seen_what_its_ancestors_trained_on(tmp_path):
     source = write_table(tmp_path / "a.csv", range(600))
     grandparent = Trained(source, {"data.holdout.seed": 1})
@@ -155,7 +165,7 @@ def test_after_an_own_cleaner_is_edited_only_text_that_it_leaves_as_before_is_sc
 def test_a_champion_is_given_the_columns_of_its_own_template(tmp_path):
     source = write_table(tmp_path / "a.csv", range(200))
     champion, candidate = Trained(source, SCORED), Trained(source, ASKED)
-    rows, theirs = candidate.text.for_template(candidate.text.rows(champion.rules), champion.framing)
+    rows, theirs = candidate.text.for_template(candidate.text.rows(champion.rules), champion.framing, champion.rules[0])
     assert rows["text"] == theirs["text"]
     assert theirs["column:score"].to_pylist() == [marks_in([row]).pop() * 37 % 101 for row in rows.to_pylist()] != []
 

@@ -50,12 +50,14 @@ def hub(project, tmp_path):
         yield hub
 
 
-def write_texts(path, words):
-    draw = random.Random(path.name)
-    spans = ((draw.randrange(100), draw.randrange(5, 25)) for _ in range(300))
-    texts = (" ".join(words[n % len(words)] for n in range(start, start + length)) for start, length in spans)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def write_texts(folder, words, files):
+    """Enough files make several shards."""
+    draw = random.Random(0)
+    folder.mkdir(parents=True)
+    for number in range(files):
+        spans = ((draw.randrange(100), draw.randrange(5, 25)) for _ in range(400 // files))
+        texts = (" ".join(words[n % len(words)] for n in range(start, start + length)) for start, length in spans)
+        (folder / f"{number}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(project, prefect, hub, webhook):
@@ -94,7 +96,7 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
         return {path.parent.name for path in store.glob(f"{stage}/*/manifest.json")}
 
     # A scheduled run fires and promotes, and a tick that comes meanwhile is dropped.
-    write_texts(project.folder / "texts/a.jsonl", ["one", "two", "three", "four", "five", "six", "seven"])
+    write_texts(project.folder / "texts/a", ["one", "two", "three", "four", "five", "six", "seven"], files=200)
     recipe.write_text(RECIPE)
     assert not project.json("lmkiln schedule counting.yaml --cron '* * * * *'")["applied"]
     uri = project.json("lmkiln up")["mlflow"]["url"]
@@ -124,13 +126,14 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
     assert (schedules["coco"]["active"], schedules["counting"]["last_run"]["state"]) == (False, "Unchanged")
     assert schedules["counting"]["next_run"].endswith("-02-29T00:00:00+00:00")
 
-    # New data promotes. The old file is not tokenized again, and the old run's weights leave the store.
+    # New data promotes. The old shards are not tokenized again, and the old run's weights leave the store.
     shards, trained = kept("tokenize-shard"), kept("train")
-    write_texts(project.folder / "texts/b.jsonl", ["red", "orange", "yellow", "green", "blue", "violet"])
+    write_texts(project.folder / "texts/b", ["red", "orange", "yellow", "green", "blue", "violet"], files=1)
     assert (ending(tick()), records()) == ("Promoted", (2, [1, 2], 2))
     assert hub.files(REPO)["model.safetensors"] == weights_of(2) != weights_of(1)
     assert hub.files(REPO)["tokenizer.json"] == hub.files(REPO, "v1")["tokenizer.json"]
-    assert (len(kept("train")), kept("train") & trained, len(kept("tokenize-shard"))) == (1, set(), len(shards))
+    assert len(kept("tokenize-shard") - shards) == 1 < len(shards)
+    assert (len(kept("train")), kept("train") & trained) == (1, set())
 
     # A spoiled recipe is rejected, and the Hub stays as it was.
     head = hub.head(REPO)

@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import pyarrow.csv
 import pytest
@@ -20,6 +21,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import lmkiln
+from lmkiln.cli.preparing import documents_of
+from lmkiln.corpus.documents import read_documents
+from lmkiln.recipe.loading import load_recipe
 from lmkiln.services.mlflow_server import tracking_uri
 from lmkiln.services.prefect_server import server_for_a_run
 from lmkiln.sources.synthetic import synthetic_captions
@@ -99,7 +103,9 @@ def test_a_new_rate_reruns_training_and_what_follows_and_a_worse_model_is_not_pr
     assert having(result, "built") == MODEL_STAGES
     assert result["mlflow_run_id"] != first["mlflow_run_id"]
     assert result["metrics"]["holdout_loss"] > first["metrics"]["holdout_loss"]
-    assert not result["promoted"]
+    assert (result["promoted"], result["outcome"], result["champion_version"]) == (False, "rejected", 1)
+    scores = (each["metrics"]["holdout_bits_per_byte"] for each in (result, first))
+    assert result["verdict"].startswith("Worse than version 1: {:.4f} bits per byte against {:.4f}".format(*scores))
     assert having(lmkiln.plan("demo", slower), "cached") == DATA_STAGES + MODEL_STAGES
 
 
@@ -147,6 +153,43 @@ def test_plain_transformers_gives_the_exported_model_the_reported_score(first, r
         tokens, size = tokens + (labels >= 0).sum().item(), size + len(caption.encode())
     assert first["metrics"]["holdout_loss"] == pytest.approx(nats / tokens, rel=1e-4)
     assert first["metrics"]["holdout_bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-4)
+
+
+def test_evaluate_gives_a_runs_own_score_and_lends_the_template_to_a_model_that_has_none(first, recipe, tmp_path):
+    expected = pytest.approx(first["metrics"]["holdout_bits_per_byte"], rel=1e-5)
+    assert lmkiln.evaluate("demo@1", "demo", recipe)["holdout_bits_per_byte"] == expected
+    bare = recipe | {"prompt.template": "Query: {text}", "prompt.conditions": None}
+    assert lmkiln.evaluate("demo@1", "demo", bare)["holdout_bits_per_byte"] == expected
+    foreign = shutil.copytree(first["model_dir"], tmp_path / "foreign", ignore=shutil.ignore_patterns("lmkiln.json"))
+    assert lmkiln.evaluate(foreign, "demo", recipe)["holdout_bits_per_byte"] == expected
+    assert lmkiln.evaluate(foreign, "demo", bare)["holdout_bits_per_byte"] > 1.1 * expected.expected
+
+
+def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_no_ancestor_saw(recipe, tmp_path):
+    def scored_bytes(result):
+        return int(re.search(r"on ([\d,]+) held-out bytes", result["verdict"])[1].replace(",", ""))
+
+    def saved(result, name):
+        return json.loads(Path(result["model_dir"], name).read_text())
+
+    def held_out(seed):
+        documents = documents_of(load_recipe("demo", grown | {"data.holdout.seed": seed}))
+        return [flag for batch in read_documents(documents) for flag in batch["holdout"].to_pylist()]
+
+    warm = recipe | {"name": "warm", "retrain.start": "champion", "data.holdout.fraction": 0.4, "train.lr": 0.01}
+    parent = lmkiln.retrain("demo", warm | {"data.holdout.seed": 1})
+    conditions, tokenizer = saved(parent, "lmkiln.json")["conditions"], saved(parent, "tokenizer.json")
+    pyarrow.csv.write_csv(table := synthetic_captions().slice(0, 2000), tmp_path / "grown.csv")
+    grown = warm | {"data.source": tmp_path / "grown.csv"}
+    child = lmkiln.retrain("demo", grown | {"data.holdout.seed": 2})
+    assert (saved(child, "lmkiln.json")["conditions"], saved(child, "tokenizer.json")) == (conditions, tokenizer)
+    assert (child["outcome"], child["plan"]["optimizer"], child["plan"]["context_length"]) == ("promoted", "muon", 64)
+
+    # This one starts afresh and has the champion's own rule, but the champion has seen what its parent trained on.
+    cold = lmkiln.retrain("demo", grown | {"data.holdout.seed": 2, "retrain.start": "base", "train.steps": 5})
+    rows = zip(table["texts"].to_pylist(), held_out(1), held_out(2), strict=True)
+    expected = sum(len(" " + " ".join(text.split()).removesuffix(".")) for text, *sides in rows if all(sides))
+    assert (cold["outcome"], scored_bytes(cold), scored_bytes(child)) == ("rejected", expected, expected)
 
 
 def test_a_new_tracking_server_gets_the_whole_history_without_training(first, recipe, tmp_path, monkeypatch):
@@ -204,7 +247,7 @@ def test_plain_text_needs_only_a_name_and_a_source(tmp_path):
     [
         ("demo@champion", {"sim": "huge"}, "low, medium, high"),
         ("demo@champion", {"size": "high"}, "sim, aes, iqa"),
-        ("demo@99", {}, "has no version 99. It has 1"),
+        ("demo@99", {}, "has no version 99. It has champion, latest, .*1"),
         ("nobody@champion", {}, "The registered ones are: .*demo"),
     ],
 )

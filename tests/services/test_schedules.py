@@ -61,6 +61,12 @@ def test_paths_mean_the_same_to_the_worker_and_a_lost_recipe_can_still_be_stoppe
     assert not lmkiln.schedule("no", off=True)["active"]
 
 
+def test_a_new_schedule_runs_in_the_pool_of_the_other_deployments(file):
+    file.write_text(SHIPPED.replace("work_pool: {name: lmkiln}", "work_pool: {name: gpu}"))
+    lmkiln.schedule("demo", **NIGHTLY)
+    assert deployments(file)[-1]["work_pool"] == {"name": "gpu"}
+
+
 @pytest.mark.parametrize("text", ["", "name: mine\n", "deployments: []\n", "deployments:\n- name: other\n"])
 def test_any_prefect_yaml_takes_a_schedule(file, text):
     file.write_text(text)

@@ -23,12 +23,12 @@ def duel(
     rules: Sequence[HoldoutRule],
     device: str,
 ) -> Comparison:
-    """`evaluation` is the candidate's, whose scores serve if they are of the very same rows."""
+    """`rules` begin with the champion's own. `evaluation` is the candidate's, and serves if it is of the same rows."""
     with _or_not_comparable("today's data cannot be read as it was for earlier versions"):
         rows = text.rows(rules)
     _require_enough(rows)
     with _or_not_comparable("it cannot be scored on today's data"):
-        rows, champion_rows = text.for_template(rows, champion.framing)
+        rows, champion_rows = text.for_template(rows, champion.framing, rules[0])
         _require_enough(rows)
         sizes = text.held_out.sizes(rows)
         theirs = champion.score(champion_rows, sizes, device)

@@ -41,7 +41,7 @@ def turn_on(project: Path, name: str, parameters: dict[str, Any], cron: str, tim
     schedule = {"cron": " ".join(cron.split()), "timezone": timezone, "active": True}
     with _editing(project / "prefect.yaml") as document:
         if not (entry := next((each for each in _retraining(document) if each["name"] == name), None)):
-            entry = _as_prefect_reads({"name": name, "entrypoint": ENTRYPOINT, "work_pool": {"name": POOL}})
+            entry = _as_prefect_reads({"name": name, "entrypoint": ENTRYPOINT, "work_pool": _work_pool(project)})
             document["deployments"] = document.get("deployments") or []
             document["deployments"].append(entry)
         for other_way_to_say_it in ("paused", "schedule"):
@@ -77,6 +77,13 @@ def next_tick(cron: str, timezone: str) -> datetime:
             f"{cron!r} is not a cron schedule. {str(error) or 'It never comes'}.\n"
             "Give the minute, hour, day, month and weekday, in quotes: --cron '0 3 * * *' is every night at three."
         ) from None
+
+
+def _work_pool(project: Path) -> Any:
+    """That of the first deployment that names one, since a team's is not the one of `lmkiln up`."""
+    entries = _parsed(project / "prefect.yaml").get("deployments") or []
+    pools = (each["work_pool"] for each in entries if isinstance(each, dict) and each.get("work_pool"))
+    return next(pools, {"name": POOL})
 
 
 def _retraining(document: Any) -> list[Deployment]:

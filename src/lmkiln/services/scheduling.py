@@ -36,7 +36,7 @@ def _start(
     spec = load_recipe(recipes, overrides)
     check_retraining(spec)
     entries = {entry["name"]: entry for entry in schedules.retraining_deployments(project)}
-    before = next(iter(entries.get(spec.name, {}).get("schedules") or []), {})
+    before: dict[str, Any] = next(iter(entries.get(spec.name, {}).get("schedules") or []), {})
     if not (cron := cron or before.get("cron")):
         raise KilnError("Say when: --cron '0 3 * * *' is every night at three. Or stop it with --off.")
     zone = timezone or before.get("timezone") or get_localzone_name() or "UTC"

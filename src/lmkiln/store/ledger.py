@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lmkiln.home import home_folder
 from lmkiln.store.folder import noting_use, open_store
+from lmkiln.store.manifests import Name
 from lmkiln.store.pruning import prune_named
 
-Name = tuple[str, str]
 SUFFIX = ".used-1"
 
 

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+from lmkiln.store.folder import open_store
+
+# Each run is a process of its own, since whatever a living one has used is spared.
+RUN = """
+import os, sys
+from lmkiln.store.ledger import Ledger
+from lmkiln.store.stage import stage
+
+@stage("word", version=1)
+def word(text, *, out):
+    (out / "word").write_text(text)
+    return {}
+
+name, ending, *texts = sys.argv[1:]
+with (ledger := Ledger(name)).noting():
+    list(map(word, texts))
+os._exit(0) if ending == "killed" else ledger.prune()
+word("of no retraining")
+"""
+
+
+def run(*arguments):
+    subprocess.run([sys.executable, "-c", RUN, *arguments], check=True)
+    return sorted(path.read_text() for path in open_store().root.glob("word/*/*/word"))
+
+
+def test_a_run_frees_what_only_its_models_earlier_runs_used_also_killed_ones():
+    run("ours", "ends", "old", "shared", "still")
+    run("theirs", "ends", "shared", "theirs")
+    assert "lost" in run("ours", "killed", "lost")
+    assert run("ours", "ends", "still", "new") == ["new", "of no retraining", "shared", "still", "theirs"]
+    assert run("theirs", "ends", "theirs") == ["new", "of no retraining", "still", "theirs"]
