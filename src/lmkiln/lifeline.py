@@ -1,12 +1,16 @@
-"""Ends a child process when the process that it works for is gone, even after `kill -9`."""
+"""Ends work that nobody waits for, such as a child process whose owner is gone, even after `kill -9`."""
 
 import os
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
 
 import psutil
 
+T = TypeVar("T")
 OWNER = "LMKILN_OWNER_PID"
 # What training gets for a last checkpoint. Prefect kills a cancelled run after 30.
 SECONDS_TO_SAVE = 25
@@ -20,6 +24,21 @@ def exit_with_owner(pid: int | None = None) -> None:
     """The owner is `pid`, or whoever made this process's environment. This process owns its own children in turn."""
     threading.Thread(target=_watch, args=(pid or int(os.environ[OWNER]),), daemon=True).start()
     os.environ[OWNER] = str(os.getpid())
+
+
+def interruptibly(work: Callable[[], T]) -> T:
+    """For a long native call, during which Python would not heed Ctrl-C or Cancel."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # An executor's thread would be waited for at exit.
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
 
 
 def is_alive(process: psutil.Process) -> bool:
