@@ -30,7 +30,8 @@ def card_metadata(release: Release, settings: Publishing, title: str) -> Metadat
     inherited = {} if settings.license else _base_license(release.recipe.get("model", {}))
     fixed = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     scored = {"model_name": title, "eval_results": results} if results else {}
-    return ModelCardData(**fixed | inherited | settings.metadata | found | scored).to_dict()
+    metadata: Metadata = fixed | inherited | settings.metadata | found | scored
+    return ModelCardData(**metadata).to_dict()
 
 
 def read_card(path: Path) -> tuple[Metadata, str]:

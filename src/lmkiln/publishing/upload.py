@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
@@ -70,7 +70,7 @@ def check_release(release: Release, files: Files) -> None:
 
 def _commit(release: Release, files: Files, repo: str, head: ModelInfo) -> str:
     additions = [CommitOperationAdd(name, files[name]) for name in _changed(files, head)]
-    operations = [*additions, *map(CommitOperationDelete, _stale(files, head))]
+    operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, _stale(files, head))]
     message = f"Publish version {release.version}" if release.version else "Publish the model"
     try:
         with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
