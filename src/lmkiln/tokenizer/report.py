@@ -29,4 +29,6 @@ def describe_conversion(result: Counts) -> list[str]:
 
 
 def _describe_fit(fit: Counts) -> str:
+    if not fit["bytes_per_token"]:
+        return "There is no held-out text to measure it on."
     return f"On the holdout: {fit['bytes_per_token']:.2f} bytes per token, {fit['unknown_rate']:.2%} unknown."
