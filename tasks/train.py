@@ -40,7 +40,7 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
         return build(print)
 
     from lmkiln.tracking.abandoned import close_abandoned_runs
-    from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+    from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
     from lmkiln.tracking.client import connection, run_link
     from lmkiln.tracking.curves import sending_curves
     from lmkiln.tracking.results import log_start
@@ -49,8 +49,7 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
 
     close_abandoned_runs()
     current, claim = tracked.get(), Claim(spec.name, key)
-    # A second, identical run waits here, so that it neither makes another MLflow run nor ends this one.
-    current.endings.enter_context(lock_of(claim.path))
+    current.endings.enter_context(holding(claim))
     with connection() as client:
         current.run = run = find_run(client, spec.name, key)
     if run and run.info.status == "FINISHED" and (weights := open_store().find("train", key)):

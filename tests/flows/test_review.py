@@ -82,7 +82,7 @@ def test_runs_lists_the_newest_first_with_score_verdict_and_link(project, sweep,
     ]
     best = listed[1]
     assert best["mlflow_url"] == printed(sweep.stdout, "MLflow")
-    line = project.shell("lmkiln runs --limit 2").stdout.splitlines()[-1]
+    line = project.shell("lmkiln runs demo --limit 2").stdout.splitlines()[-1]
     assert line.split()[-4:] == [f"{best['holdout_bits_per_byte']:.4f}", "promoted,", "champion", best["mlflow_url"]]
     run = client.get_run(best["mlflow_run_id"])
     assert [(data.dataset.name, data.tags[0].value) for data in run.inputs.dataset_inputs] == [("captions", "training")]
@@ -97,6 +97,16 @@ def test_mlflow_loads_the_champion_and_it_generates(project, sweep, client):
     )
     settings = f"MLFLOW_DISABLE_TELEMETRY=true MLFLOW_TRACKING_URI={client.tracking_uri}"
     assert re.match(r" ?A \w+ photo of a ", project.shell(f'{settings} python -c "{script}"').stdout)
+
+
+def test_a_run_whose_evaluation_fails_is_failed_although_it_trained(project, first, client):
+    script = (
+        "from lmkiln.flows import graph; graph.evaluate = lambda *_: 1 / 0; from lmkiln.cli.app import main; main()"
+    )
+    assert project.shell(f"python -c '{script}' train {TINY} train.lr={SLOW} name=spoilt", check=False).returncode
+    (run,) = client.search_runs([client.get_experiment_by_name("spoilt").experiment_id])
+    assert (run.info.status, len(client.get_metric_history(run.info.run_id, "loss"))) == ("FAILED", 30)
+    assert run.data.tags["mlflow.note.content"].startswith("**Failed.** division by zero")
 
 
 @contextmanager

@@ -1,25 +1,26 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lmkiln.errors import KilnError
 from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
 from lmkiln.tracking.history import recent_runs
 from lmkiln.tracking.runs import RunDescription, find_run, start_run
 
 HOLD = """
 import sys
-from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
 claim = Claim(*sys.argv[1:])
-with lock_of(claim.path), ending_as_the_block_does(claim):
+with holding(claim), ending_as_the_block_does(claim):
     print(flush=True)
     input()
 """
 
 
-def holding(claim):
+def holder_process(claim):
     command = [sys.executable, "-c", HOLD, claim.name, claim.key, claim.holder]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert process.stdout.readline()
@@ -36,7 +37,7 @@ def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monk
     seen = []
     for error in (KilnError("No hf_0123456789 here.\nMore."), KeyboardInterrupt()):
         claim = Claim(name, "key")
-        with pytest.raises(type(error)), lock_of(claim.path), ending_as_the_block_does(claim):
+        with pytest.raises(type(error)), holding(claim), ending_as_the_block_does(claim):
             start_run(client, claim, RunDescription(tags={"mlflow.note.content": "**Training.**\n\nBody"}))
             assert state(client, name)[0] == "RUNNING"
             raise error
@@ -52,7 +53,7 @@ def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monk
 
 def test_only_a_run_whose_process_died_is_closed(client, name):
     claims = {key: Claim(name, key) for key in ("dead", "alive", "resumed-elsewhere")}
-    processes = {key: holding(claim) for key, claim in claims.items()}
+    processes = {key: holder_process(claim) for key, claim in claims.items()}
     try:
         for claim in (*claims.values(), Claim(name, "resumed-elsewhere"), Claim(name, "elsewhere")):
             start_run(client, claim, RunDescription())
@@ -78,3 +79,9 @@ def test_an_end_that_mlflow_missed_reaches_it_later(client, name, monkeypatch):
     assert state(client, name)[0] == "RUNNING"
     close_abandoned_runs()
     assert state(client, name) == ("FAILED", "**Failed.** Diverged.")
+
+
+def test_runs_that_start_together_share_one_new_experiment(client, name):
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda key: start_run(client, Claim(name, key), RunDescription()), "abcd"))
+    assert {run.info.experiment_id for run in runs} == {client.get_experiment_by_name(name).experiment_id}

@@ -6,20 +6,23 @@ when there is something to tell it.
 """
 
 import json
+import logging
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from lmkiln.home import home_folder
 from lmkiln.redaction import redacted
 from lmkiln.services.mlflow_server import external_tracking_uri
 from lmkiln.store.checksums import value_checksum
 
+log = logging.getLogger(__name__)
 CLAIM_FORMAT = 1
+SECONDS_TO_WAIT_QUIETLY = 5
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,19 @@ def lock_of(path: Path) -> FileLock:
     return FileLock(path.with_suffix(".lock"), thread_local=False)
 
 
+def holding(claim: Claim) -> AbstractContextManager[object]:
+    """A second, identical run waits here, so that it neither makes another MLflow run nor ends the first one's."""
+    lock = lock_of(claim.path)
+    try:
+        return lock.acquire(timeout=SECONDS_TO_WAIT_QUIETLY)
+    except Timeout:
+        log.info("Another process is at work on this same run. Waiting for it.")
+        return lock.acquire()
+
+
 @contextmanager
 def ending_as_the_block_does(claim: Claim) -> Iterator[None]:
-    """The caller holds the claim's lock. What MLflow cannot be told now stays in the file for the next run."""
+    """The caller is `holding` the claim. What MLflow cannot be told now stays in the file for the next run."""
     from lmkiln.tracking.outages import on_the_way_out
 
     claim.save()

@@ -1,12 +1,14 @@
 """The connection to MLflow, and links into its pages."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from requests import HTTPError
 
 from lmkiln.errors import KilnError
 from lmkiln.services.addresses import mlflow_ui
@@ -14,6 +16,7 @@ from lmkiln.services.mlflow_server import external_tracking_uri, migration_lock,
 from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.tracking.outages import WaitingNotice
 
+SWEEP_TAG = "lmkiln.sweep"
 logging.getLogger("mlflow").setLevel(logging.ERROR)
 logging.getLogger("urllib3.connectionpool").addFilter(WaitingNotice())
 
@@ -25,15 +28,32 @@ def connection() -> Iterator[MlflowClient]:
         with migration_lock():
             client = MlflowClient(uri, registry_uri=uri)
         yield client
-    except MlflowException as error:
+    except (MlflowException, HTTPError) as error:
         raise KilnError(
             f"MLflow at {without_secrets(uri)} failed: {root_cause(error)[:500]}.\n"
             "Once it works, the same command goes on from here. MLFLOW_TRACKING_URI says which server is used."
         ) from error
 
 
+def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+    yield from (page := search(*arguments, **options))
+    while page.token:
+        yield from (page := search(*arguments, **options, page_token=page.token))
+
+
+def unless_missing(get: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return get(*arguments)
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
+
+
 def run_link(run: Run) -> str:
     external = external_tracking_uri() or ""
     base = without_secrets(external.rstrip("/")) if external.startswith("http") else mlflow_ui()
     page = f"experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
-    return f"{base}/#/{page}/model-metrics?workflowType=machine_learning"
+    # A sweep has no curves of its own, and its ranking is in the overview.
+    tab = "" if SWEEP_TAG in run.data.tags else "/model-metrics"
+    return f"{base}/#/{page}{tab}?workflowType=machine_learning"

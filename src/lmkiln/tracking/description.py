@@ -9,10 +9,10 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
 from lmkiln.evaluation.stage import SAMPLES_FILE, sample_line
 from lmkiln.tracking.changes import Changes, Differences, changes_between
+from lmkiln.tracking.client import unless_missing
 from lmkiln.tracking.notes import (
     BODY_CHARACTERS,
     NOTE_TAG,
@@ -39,7 +39,7 @@ def write_description(
     client: MlflowClient, run: Run, title: str, headline: str, champion: ModelVersion | None, tags: dict[str, str]
 ) -> None:
     """`tags` arrive together with it."""
-    theirs = champion and _run_of(client, champion)
+    theirs = unless_missing(client.get_run, champion.run_id) if champion and champion.run_id else None
     rival = theirs if theirs and theirs.info.run_id != run.info.run_id else None
     changes = rival and changes_between(rival, run)
     champion_title = f"Champion (version {champion.version})" if champion else ""
@@ -66,8 +66,10 @@ def _own_words(run: Run) -> str:
 
 def _facts(run: Run) -> str:
     metrics, link = run.data.metrics, run.data.tags.get(FLOW_RUN_TAG)
-    score = SCORE in metrics and f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics[SCORE]:.4f} bits per byte."
-    return " ".join(filter(None, [score, link and f"Trained by [this Prefect run]({link})."]))
+    origin = f"Trained by [this Prefect run]({link})." if link else ""
+    if SCORE not in metrics:
+        return origin
+    return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics[SCORE]:.4f} bits per byte. {origin}"
 
 
 def _changes(changes: Changes, champion_title: str) -> str:
@@ -106,12 +108,3 @@ def _artifact_text(client: MlflowClient, run: Run, name: str) -> str:
         return ""
     with TemporaryDirectory() as scratch:
         return Path(client.download_artifacts(run.info.run_id, name, scratch)).read_text("utf-8")
-
-
-def _run_of(client: MlflowClient, version: ModelVersion) -> Run | None:
-    try:
-        return client.get_run(version.run_id) if version.run_id else None
-    except MlflowException as error:
-        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-            return None
-        raise

@@ -1,8 +1,6 @@
 """The recent runs, for `lmkiln runs`."""
 
-from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +9,7 @@ from mlflow.entities import Run
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.client import connection, run_link
+from lmkiln.tracking.client import all_pages, connection, run_link
 from lmkiln.tracking.description import SCORE
 from lmkiln.tracking.promotion import OUTCOME_TAG, OVERRIDE_TAG, VERDICT_TAG
 from lmkiln.tracking.registry import champion_of
@@ -26,32 +24,25 @@ def recent_runs(name: str | None, limit: int) -> list[dict[str, Any]]:
     """Newest first. A limit of 0 means all."""
     close_abandoned_runs()
     with connection() as client:
-        if not (names := _experiment_names(client, name)):
-            return []
-        search = partial(
+        names = _experiment_names(client, name)
+        found = all_pages(
             client.search_runs,
             list(names),
             f"tags.`{KEY_TAG}` != ''",
             max_results=min(limit or PAGE, PAGE),
             order_by=["attributes.start_time DESC"],
         )
-        runs = list(islice(_paged(search), limit or None))
+        runs = list(islice(found, limit or None))
         champions = (champion_of(client, names[each]) for each in {run.info.experiment_id for run in runs})
         crowned = {champion.run_id: int(champion.version) for champion in champions if champion}
     return [_fields(run, names[run.info.experiment_id], crowned.get(run.info.run_id)) for run in runs]
 
 
 def _experiment_names(client: MlflowClient, name: str | None) -> dict[str, str]:
-    names = {each.experiment_id: each.name for each in _paged(client.search_experiments) if each.name != "Default"}
+    names = {each.experiment_id: each.name for each in all_pages(client.search_experiments)}
     if name and name not in names.values():
         raise KilnError(f"MLflow has no runs of {name}. {did_you_mean(name, names.values())}")
     return {number: each for number, each in names.items() if each == (name or each)}
-
-
-def _paged(search: Callable[..., Any]) -> Iterator[Any]:
-    yield from (page := search())
-    while page.token:
-        yield from (page := search(page_token=page.token))
 
 
 def _fields(run: Run, name: str, champion_version: int | None) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_DATASET_NAME_SIZE, MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from lmkiln.errors import KilnError
 from lmkiln.services.mlflow_server import artifact_root
 from lmkiln.store.checksums import value_checksum
-from lmkiln.store.folder import open_store
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.notes import NOTE_TAG, headline, shortened, with_headline
 
@@ -126,11 +126,15 @@ def _input(data: DataSet) -> DatasetInput:
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
-    with open_store().lock("experiment", name):
-        if not (experiment := client.get_experiment_by_name(name)):
-            # Without this tag the UI opens in its GenAI mode, which hides training runs.
-            tags = {"mlflow.experimentKind": "custom_model_development"}
+    if not (experiment := client.get_experiment_by_name(name)):
+        # Without this tag the UI opens in its GenAI mode, which hides training runs.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        try:
             return client.create_experiment(name, (root := artifact_root()) and f"{root}/{name}", tags)
+        except MlflowException:
+            # Another run, here or on another machine, may have been first.
+            if not (experiment := client.get_experiment_by_name(name)):
+                raise
     if experiment.lifecycle_stage == "deleted":
         raise KilnError(
             f"The MLflow experiment {name} was deleted, and keeps its name. Give the recipe another name, or run "

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
 
 from lmkiln.errors import KilnError
 from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.claims import Claim, ending_as_the_block_does, lock_of
-from lmkiln.tracking.client import connection, run_link
+from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
+from lmkiln.tracking.client import SWEEP_TAG, connection, run_link
 from lmkiln.tracking.description import LABEL_TAG, SCORE
 from lmkiln.tracking.notes import (
     BODY_CHARACTERS,
@@ -39,8 +40,9 @@ def sweep_run(name: str, key: str, grid: dict[str, Any], tags: dict[str, str]) -
     tags = tags | {
         MLFLOW_RUN_NAME: shortened(f"{name}: sweep of {', '.join(grid)}", 200),
         NOTE_TAG: headline("Training"),
+        SWEEP_TAG: "true",
     }
-    with lock_of(claim.path), ending_as_the_block_does(claim):
+    with holding(claim), ending_as_the_block_does(claim):
         with connection() as client:
             run = start_run(client, claim, RunDescription({"grid": grid}, tags))
         yield run
@@ -72,12 +74,15 @@ def log_ranking(sweep: Run, rows: list[Row], outcome: str, reason: str) -> None:
         set_tags(client, sweep.info.run_id, tags)
         client.log_dict(sweep.info.run_id, {"trials": rows}, "ranking.json")
         for row in rows[1:]:
-            # One that has been to the gate keeps its verdict.
-            if row["mlflow_run_id"] and not (tags := client.get_run(row["mlflow_run_id"]).data.tags).get(VERSION_TAG):
-                standing = f"rank {row['rank']} of {count}"
-                loser = headline(standing.capitalize(), "Only the best of a sweep goes to the gate.")
-                note = with_headline(tags.get(NOTE_TAG, ""), loser)
-                set_tags(client, row["mlflow_run_id"], {NOTE_TAG: note, STANDING_TAG: standing})
+            if row["mlflow_run_id"]:
+                _mark_loser(client, row["mlflow_run_id"], f"rank {row['rank']} of {count}")
+
+
+def _mark_loser(client: MlflowClient, run_id: str, standing: str) -> None:
+    """One that has been to the gate keeps its verdict."""
+    if not (tags := client.get_run(run_id).data.tags).get(VERSION_TAG):
+        loser = headline(standing.capitalize(), "Only the best of a sweep goes to the gate.")
+        set_tags(client, run_id, {NOTE_TAG: with_headline(tags.get(NOTE_TAG, ""), loser), STANDING_TAG: standing})
 
 
 def _cells(row: Row) -> list[str]:

@@ -44,7 +44,7 @@ def reading_the_machine(listen: Listener, run_began: float) -> Iterator[None]:
 
 
 def _read(monitors: list[BaseMetricsMonitor]) -> dict[str, float]:
-    values = {}
+    values: dict[str, float] = {}
     for monitor in monitors:
         monitor.collect_metrics()
         values |= {PREFIX + name: value for name, value in monitor.aggregate_metrics().items()}
