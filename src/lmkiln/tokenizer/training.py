@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.errors import KilnError
+from lmkiln.lifeline import interruptibly
 from lmkiln.tokenizer.columns import string_buffers
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.special_tokens import END_TOKEN, prepare_for_training
@@ -34,7 +35,7 @@ def train(
     if not (sample_bytes := sum(len(string_buffers(texts)[0]) for texts in batches)):
         raise KilnError("The sample has no text to train a tokenizer on. Raise tokenizer.sample_mb, or add data.")
     size = vocab_size or _default_size(kind, max(sample_bytes, corpus_bytes))
-    definition = trainer(batches, max(size - len(specials), fewest))
+    definition = interruptibly(lambda: trainer(batches, max(size - len(specials), fewest)))
     definition.config["eos_token"] = END_TOKEN
     prepare_for_training(definition, special_tokens)
     if vocab_size and definition.vocab_size < vocab_size:
