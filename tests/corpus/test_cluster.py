@@ -94,6 +94,14 @@ def files_of(prepared):
     return [{path.name: path.read_bytes() for path in folder.iterdir()} for folder in folders]
 
 
+def wait_until(is_met, run):
+    deadline = time.monotonic() + 120
+    while not is_met():
+        assert time.monotonic() < deadline
+        assert not run.done(), run.result()
+        time.sleep(0.05)
+
+
 def own_tokenizer(artifact):
     return imported_tokenizer(resolve_repo(str(artifact.path)), [])
 
@@ -110,11 +118,8 @@ def test_two_workers_give_the_bytes_of_a_local_run_though_one_is_killed_midway(
 
     with ThreadPoolExecutor(1) as pool, cluster.worker("second", DOOMED="1") as doomed:
         cluster.wait_for_workers(2)
-        run, deadline = pool.submit(prepare_on_the_cluster), time.monotonic() + 120
-        while not (tmp_path / f"{doomed.pid}.pid").exists():
-            assert time.monotonic() < deadline
-            assert not run.done(), run.result()
-            time.sleep(0.05)
+        run = pool.submit(prepare_on_the_cluster)
+        wait_until((tmp_path / f"{doomed.pid}.pid").exists, run)
         doomed.kill()
         remote = run.result(timeout=240)
     assert {int(path.stem) for path in tmp_path.glob("*.pid")} == {doomed.pid, cluster.first.pid}
@@ -176,9 +181,25 @@ def test_a_worker_refuses_what_it_would_get_wrong(prepare, sentences, llama_like
     call = (Part(prepared.documents.parts[0]), prepared.tokenizer, prepared.framing, 0)
     errand = pack_errand(open_store(), tmp_path, tokenize_shard, call)
     with pytest.raises(KilnError, match="does not see this run's store"):
-        replace(errand, witness=tmp_path / "elsewhere").run()
+        replace(errand, witness=tmp_path / "elsewhere")()
     with pytest.raises(KilnError, match="another version of lmkiln"):
-        pack_errand(open_store(), tmp_path, replace(tokenize_shard, version=0), call).run()
+        pack_errand(open_store(), tmp_path, replace(tokenize_shard, version=0), call)()
     (call[0].shard.path / "rows.arrow").write_bytes(b"cut")
     with pytest.raises(KilnError, match="missing or damaged"):
-        errand.run()
+        errand()
+
+
+def test_losing_the_scheduler_ends_the_run_with_an_explanation(cluster, prepare, sentences, caplog):
+    caplog.set_level("INFO", "lmkiln")
+    port = free_port()
+
+    def prepare_on_the_cluster():
+        with fanning_out(f"127.0.0.1:{port}"):
+            return prepare(sentences(9), tokenizer=None).documents
+
+    with ThreadPoolExecutor(1) as pool, cluster.running("lone", "scheduler", "--port", str(port)) as scheduler:
+        run = pool.submit(prepare_on_the_cluster)
+        wait_until(lambda: "has no workers yet" in caplog.text, run)
+        scheduler.kill()
+        with pytest.raises(KilnError, match="Finished shards are kept"):
+            run.result(timeout=120)

@@ -27,7 +27,7 @@ class Errand:
     key: str
     arguments: bytes
 
-    def run(self) -> None:
+    def __call__(self) -> None:
         if self.witness and not self.witness.exists():
             raise KilnError(f"The Dask worker on {gethostname()} does not see this run's store, {self.store}. {SHARE}")
         with using_store(self.store):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -20,7 +20,8 @@ from lmkiln.store.stage import Stage
 MAX_WORKERS = 16
 # Less work than this is over before new processes have started.
 BYTES_WORTH_PROCESSES = 4 << 20
-Workers = AbstractContextManager[Executor]
+# Has other machines run the errands, and tells the number of each that is done.
+Cluster = Callable[[Sequence[Errand], Callable[[int], None]], None]
 
 
 @dataclass
@@ -33,12 +34,12 @@ class Meter:
 
 
 _meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
-_cluster: ContextVar[Callable[[], Workers] | None] = ContextVar("cluster", default=None)
+_cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
 
 
 @contextmanager
-def using_cluster(connect: Callable[[], Workers] | None) -> Iterator[None]:
-    token = _cluster.set(connect)
+def using_cluster(cluster: Cluster | None) -> Iterator[None]:
+    token = _cluster.set(cluster)
     try:
         yield
     finally:
@@ -49,8 +50,8 @@ def map_shards(stage: Stage, calls: Sequence[tuple[Any, ...]], title: str, runs_
     """Each call's first argument is its shard, which has a size."""
     found = open_store().find_all([(stage.name, stage.key(*call)) for call in calls])
     missing = [call for call, artifact in zip(calls, found, strict=True) if not artifact]
-    if missing and (connect := _cluster.get()):
-        _build_on_cluster(connect, stage, missing, title)
+    if missing and (cluster := _cluster.get()):
+        _build_on_cluster(cluster, stage, missing, title)
         # This machine now only finds them, and so checks them.
         title, runs_python = "Checking", False
     built = iter(_build(stage, missing, title, runs_python) if missing else ())
@@ -74,16 +75,16 @@ def _build(stage: Stage, calls: list[tuple[Any, ...]], title: str, runs_python: 
         return _results(futures, meters, title)
 
 
-def _build_on_cluster(connect: Callable[[], Workers], stage: Stage, calls: list[tuple[Any, ...]], title: str) -> None:
-    store = open_store()
-    with store.scratch() as scratch, connect() as pool:
-        futures = [pool.submit(Errand.run, pack_errand(store, scratch, stage, call)) for call in calls]
-        _results(futures, [Meter(call[0].size) for call in calls], title)
+def _build_on_cluster(cluster: Cluster, stage: Stage, calls: list[tuple[Any, ...]], title: str) -> None:
+    store, sizes = open_store(), [call[0].size / 1e6 for call in calls]
+    with store.scratch() as scratch, progress(title, sum(sizes), "MB") as work:
+        errands = [pack_errand(store, scratch, stage, call) for call in calls]
+        cluster(errands, lambda number: work.advance(sizes[number]))
 
 
-def _results(futures: list[Future[Any]], meters: list[Meter], title: str) -> list[Any]:
+def _results(futures: list[Future[Artifact]], meters: list[Meter], title: str) -> list[Artifact]:
     """In order, so that the first mistake in the data is the one reported."""
-    results: list[Any] = []
+    results: list[Artifact] = []
     finished = 0
     with progress(title, sum(meter.size for meter in meters) / 1e6, "MB") as work:
         while (next_one := len(results)) < len(futures):
