@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -63,3 +65,11 @@ def test_chats_are_shown_in_their_template_with_the_answers_in_colour(tmp_path):
     assert "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n" in output(*words)
     coloured = CliRunner().invoke(app, [*words, "--tokens"], color=True).stdout
     assert coloured.count("\x1b[32m") == coloured.count("\x1b[32mHello│<|im_end|>\x1b[0m") == 2
+
+
+def test_without_the_data_of_coco_it_offers_commands_to_paste():
+    command = [Path(sys.executable).with_name("lmkiln"), "inspect", "coco", "--limit", "1"]
+    options = {"env": os.environ | {"HF_HUB_OFFLINE": "1"}, "capture_output": True, "text": True}
+    offered = subprocess.run(command, **options).stderr.splitlines()[-1]
+    assert offered == "lmkiln inspect coco --limit 1 data.source=builtin://captions"
+    assert "Similarity: " in subprocess.run([command[0], *offered.split()[1:]], **options).stdout

@@ -17,29 +17,20 @@ from tests.fuzz.mutations import SCALARS, odd_value, spoil_bytes, spoil_tree
 KEYS = list(_all_keys(Recipe))
 NAMES = sorted({key.rpartition(".")[2] for key in KEYS})
 YAML_WORDS = [
-    *rb"[ ] { } , ? : - | > # ' ` @ % &a *a &b *b <<: *a ! !! --- ... = ~ \ \ud800 \x \U99999999 .nan -.inf 0x 0o8 1_".split(),
-    *b"!!binary !!set !!omap !!pairs !!int !!float !!bool !!timestamp !!map !!seq !!null !!merge !x".split(),
-    *(b" !!%s " % tag for tag in b"binary set omap pairs int float bool timestamp map seq".split()),
-    *(
-        b'"',
-        b": ",
-        b"\n",
-        b"\r",
-        b"\t",
-        b"\0",
-        b"\n  ",
-        b"? [a]: ",
-        b"? {a: b}\n",
-        b"9",
-        b"2020-13-45",
-        b"\xef\xbb\xbf",
-    ),
-    *(b"\xff\xfe", b"%YAML 1.1\n---\n", b"%YAML 3.9\n---\n", b"%YAML 1.7\n---\n", b" &a [*a] ", b"\n<<: ", b"1:30"),
+    *rb"[ ] { } , ? : - | > # ' ` @ % &a *a &b *b <<: ! !! !x --- ... = ~ 9 1_ 0x 0o8 1:30 2020-13-45".split(),
+    *rb""" " \ \ud800 \x \U99999999 .nan -.inf """.split(),
+    *(b" !!%s " % tag for tag in b"binary set omap pairs int float bool timestamp map seq null merge".split()),
+    *(b": ", b"\n", b"\r", b"\t", b"\0", b"\n  ", b"? [a]: ", b"? {a: b}\n", b" &a [*a] ", b"\n<<: "),
+    *(b"\xef\xbb\xbf", b"\xff\xfe", b"%YAML 1.1\n---\n", b"%YAML 3.9\n---\n", b"%YAML 1.7\n---\n"),
 ]
-TEMPLATE_WORDS = ["{", "}", "{{", "}}", "{text}", "{a}", "{}", "{0}", "{a.b}", "{a[0]}", "{a[}", "{a!r}", "{a:>9}", "{a:{b}}", "!", ":", "[", "\x00", "\n", "é", "<|x|>", "�"]
+TEMPLATE_WORDS = [
+    *("{", "}", "{{", "}}", "{text}", "{a}", "{}", "{0}", "{a.b}", "{a[0]}", "{a[}", "{a!r}", "{a:>9}", "{a:{b}}"),
+    *("!", ":", "[", "\0", "\n", " ", "é", "<|x|>", "\ud800"),
+]
 HELIBRUNNA = {
     "training": {"model_name": "m", "batch_size": 8, "gradient_accumulation_steps": 2, "lr": 0.001, "num_epochs": 1}
     | {"lr_warmup_steps": "10%", "lr_decay_factor": 0.1, "amp_precision": "bfloat16", "save_every_step": 5},
+    "description": "Tunes",
     "dataset": {"hugging_face_id": "a/b"},
     "tokenizer": {"type": "whitespace"},
 }
@@ -105,6 +96,7 @@ def templates(rng, folder):
 def helibrunna(rng, folder):
     name, kind = rng.choice(list(TYPES.items()))
     model = dict.fromkeys([kind.depth, *kind.config.values(), "fc_scale"], 4) | {"type": name, "slstm_at": "all"}
+    model |= {"tags": "a, b", "languages": ["en"]}
     model = {key: value for key, value in model.items() if not key.endswith(("bias", "act", "tying", "ings", "ion"))}
     (folder / "job.yaml").write_bytes(_as_yaml(rng, spoil_tree(rng, HELIBRUNNA | {"model": model}, SCALARS)))
     return lambda: format_yaml(import_helibrunna([folder / "job.yaml"]).recipe)

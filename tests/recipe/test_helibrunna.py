@@ -63,9 +63,10 @@ def test_the_command_prints_a_recipe_that_loads_and_names_the_keys_that_it_left(
         "train": {"epochs": 3, "batch_size": 30, "optimizer": "adamw", "lr": 3e-4, "weight_decay": 0.05}
         | {"warmup": "7%", "schedule": "cosine", "final_lr_fraction": 0.02, "precision": "bf16"}
         | {"weight_precision": "fp32", "compile": False, "checkpoint_every": 70},
+        "publish": {"tags": ["music", "folk"]},
     }
     named = [line.split()[3] for line in result.stderr.splitlines() if line.startswith("Not carried over")]
-    assert named == ["training.output_dir", "training.wandb_project", "tokenizer.fill_token", "model.tags"]
+    assert named == ["training.output_dir", "training.wandb_project", "tokenizer.fill_token"]
     as_json = json.loads(CliRunner().invoke(app, ["import", *map(str, files(JOB)), "--json"]).stdout)
     assert list(as_json["not_carried"]) == named
 

@@ -1,7 +1,10 @@
 """The first stages without Prefect, for the commands that only show or export data. They share a run's cache."""
 
+import shlex
+import sys
 from collections.abc import Sequence
 from inspect import unwrap
+from typing import TYPE_CHECKING
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.recipe.loading import load_recipe, split_arguments
@@ -10,6 +13,9 @@ from lmkiln.recipe.reading import Origin, Reading
 from lmkiln.recipe.schema import Data, Recipe
 from lmkiln.recipe.tokenizer import Tokenizer
 from lmkiln.store.artifact import Artifact
+
+if TYPE_CHECKING:
+    from lmkiln.tasks.download import Inputs
 
 
 def recipe_from(arguments: Sequence[str]) -> Recipe:
@@ -29,17 +35,31 @@ def data_from(source: str, cleaners: list[str], arguments: Sequence[str]) -> Dat
 
 def documents_of(spec: Recipe) -> Artifact:
     """Asks for no model and no tokenizer, so local data needs no network."""
-    from lmkiln.tasks.download import download
     from lmkiln.tasks.preprocess import preprocess
 
-    return unwrap(preprocess)(unwrap(download)(spec.data, Tokenizer(), Model()), spec.data, spec.prompt)
+    return unwrap(preprocess)(_inputs(spec, Tokenizer(), Model()), spec.data, spec.prompt)
 
 
 def documents_and_tokenizer_of(spec: Recipe) -> tuple[Artifact, Artifact]:
-    from lmkiln.tasks.download import download
     from lmkiln.tasks.preprocess import preprocess
     from lmkiln.tasks.train_tokenizer import train_tokenizer
 
-    inputs = unwrap(download)(spec.data, spec.tokenizer, spec.model)
+    inputs = _inputs(spec, spec.tokenizer, spec.model)
     documents = unwrap(preprocess)(inputs, spec.data, spec.prompt)
     return documents, unwrap(train_tokenizer)(documents, inputs, spec.tokenizer, spec.prompt)
+
+
+def _inputs(spec: Recipe, tokenizer: Tokenizer, model: Model) -> "Inputs":
+    from lmkiln.sources.source import SourceUnavailable
+    from lmkiln.tasks.download import download
+
+    try:
+        return unwrap(download)(spec.data, tokenizer, model)
+    except SourceUnavailable as error:
+        if spec.data.source != load_recipe("coco").data.source:
+            raise
+        typed = shlex.join(["lmkiln", *sys.argv[1:]])
+        raise SourceUnavailable(
+            f"{error}\nWith your own copy of data.pt:\n{typed} data.source=/path/to/data.pt\n"
+            f"With synthetic captions:\n{typed} data.source=builtin://captions"
+        ) from error

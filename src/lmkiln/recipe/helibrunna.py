@@ -24,7 +24,7 @@ REASONS = {
     r"tokenizer\.fill_token": "padding carries no loss, so it needs no token",
     r"tokenizer\.pretrained_class": "a tokenizer's own files say what it is",
     r"model\.(\w+_token_id|vocab_size)": "the tokenizer decides it",
-    r"model\.(tags|languages|base_model)|description": "a recipe has no text for a model card",
+    r"model\.base_model": "a card names a base model only if model.pretrained does",
     r"model\..*": "no counterpart is known; model.config takes transformers' own keys",
     r".*": "a recipe has no such setting",
 }
@@ -46,6 +46,7 @@ def import_helibrunna(paths: Sequence[Path]) -> Imported:
         "tokenizer": _tokenizer(keys),
         "model": model_section(keys),
         "train": _train(keys),
+        "publish": _card(keys),
     }
     recipe = _without_gaps(sections)
     _validate(recipe, paths)
@@ -93,6 +94,14 @@ def _train(keys: Keys) -> Settings:
         "compile": keys.take("training.torch_compile", bool),
         "checkpoint_every": saves if saves and saves > 0 else None,
     }
+
+
+def _card(keys: Keys) -> Settings:
+    card = {"description": keys.take("description", str)}
+    for name in ("tags", "languages"):
+        given = keys.take(f"model.{name}", str, list)
+        card[name] = [word.strip() for word in given.split(",") if word.strip()] if isinstance(given, str) else given
+    return card
 
 
 def _precision(keys: Keys) -> str | None:

@@ -66,7 +66,8 @@ def _harmless_part(data: bytes) -> bytes:
     """Blanked from the first opcode that could exhaust the machine. The unpickler still names any code before it."""
     last = 0
     with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-        for opcode, argument, last in pickletools.genops(data):  # type: ignore[assignment]
+        for opcode, argument, position in pickletools.genops(data):
+            last = position or 0
             # The unpickler fills a table as long as the highest index.
             if opcode.name in HASHED_CONTAINERS or (opcode.name.endswith("PUT") and int(str(argument)) > len(data)):
                 break
