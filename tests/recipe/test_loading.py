@@ -198,10 +198,11 @@ def test_the_documented_keys_are_the_schemas():
         ("prompt.template=\udcff{text}", "not valid Unicode"),
         ("model.config" + ".a" * 2000 + "=1", "nested over 32 deep"),
         ("model.config.limit=[0, .inf]", "only texts, finite numbers"),
+        ('data.source="~\\0"', "no path can hold a zero byte"),
         ("x" * 5000, "neither a file nor a built-in recipe"),
         ("~nobody-at-all/recipe.yaml", "neither a file nor a built-in recipe"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_odd_arguments_are_explained(argument, message):
     with pytest.raises(KilnError, match=message):

@@ -21,7 +21,9 @@ class Targets:
     def one_each(cls, places: np.ndarray, ids: np.ndarray) -> Self:
         """For places that are distinct and ascending, and so need no sorting."""
         starts = np.arange(len(places) + 1)
-        return cls(*map(long_tensor, (places, np.ones_like(places), starts[:-1], ids)), starts)
+        return cls(
+            long_tensor(places), long_tensor(np.ones_like(places)), long_tensor(starts[:-1]), long_tensor(ids), starts
+        )
 
     @classmethod
     def at(cls, places: np.ndarray, ids: np.ndarray) -> Self:

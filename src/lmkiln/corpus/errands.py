@@ -71,7 +71,8 @@ class _Unpacker(pickle.Unpickler):
 
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
         kind, *details = reference
-        return {"artifact": self._artifact, "download": self._download, "file": _shared_file}[kind](*details)
+        finders: dict[str, Any] = {"artifact": self._artifact, "download": self._download, "file": _shared_file}
+        return finders[kind](*details)
 
     def _artifact(self, stage: str, key: str) -> Artifact:
         if not (artifact := self.found.get((stage, key)) or open_store().find(stage, key, fetch_parts=False)):

@@ -50,6 +50,7 @@ def prepare_documents(source: Source, holdout: Source | None, data: Data, prompt
 def preprocess(
     data: Source, holdout: Source | Split, reading: Reading, clean: Cleaning, dedup: str, prompt: Needs, *, out: Path
 ) -> Composite:
+    sources: list[tuple[Source, Split | Side]]
     sources = [(data, holdout)] if isinstance(holdout, Split) else [(data, "train"), (holdout, "holdout")]
     shards = [shard for source, split in sources for shard in read_shards(source, split, reading, clean, prompt)]
     counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])

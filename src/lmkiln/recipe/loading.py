@@ -86,7 +86,7 @@ def _read_layer(name: str) -> Settings:
 
 def _find_recipe(name: str) -> Path:
     # pathlib raises for an unknown ~user, or a name that is too long.
-    path, builtin = Path(os.path.expanduser(name)).absolute(), builtin_recipes()  # noqa: PTH111
+    path, builtin = Path(name if "\0" in name else os.path.expanduser(name)).absolute(), builtin_recipes()  # noqa: PTH111
     if os.path.isfile(path):  # noqa: PTH113
         return path
     if name in builtin:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lmkiln.errors import KilnError
 from lmkiln.recipe.merging import Settings
 from lmkiln.recipe.preparation import anchor_cleaner
 
@@ -37,6 +38,8 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return anchor_paths(value, folder, key)
     if isinstance(value, list):
         return [_anchor(item, folder, key) for item in value]
+    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, "data.clean"}:
+        raise KilnError(f"{key} is {value!r:.80}, but no path can hold a zero byte. Remove it.")
     if isinstance(value, str) and key in SOURCE_KEYS:
         return anchor_source(value, folder)
     if isinstance(value, str) and key in REPO_KEYS:

@@ -1,10 +1,13 @@
 import csv
 import io
+import itertools
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmkiln.corpus.readers.cells import is_well_quoted
 from lmkiln.errors import KilnError
 
 TEXTS = ["A cat, asleep.", 'A sign: "Grüße"; 5 | 6', "NA", "null", "007", "Two\nlines here", "A dog runs."]
@@ -175,3 +178,9 @@ def test_real_tables(read, shared_data):
             expected = [row[column] for row in csv.reader(file, delimiter=delimiter)][start:]
         assert len(expected) in (43_410, 30_000)
         assert read(shared_data / name).texts == expected
+
+
+def test_the_quick_proof_of_quoting_agrees_with_the_grammar_on_every_short_text():
+    cell = r'(?:(?:"[^"]*")+|[^"\n;]*)'
+    for text in ("".join(letters) for length in range(7) for letters in itertools.product('a";\n', repeat=length)):
+        assert is_well_quoted(text.encode(), ";") == bool(re.fullmatch(rf"(?:{cell}[\n;])*{cell}", text)), text

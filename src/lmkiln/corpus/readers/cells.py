@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES
 
 # For a table of one column: a control character that text does not hold.
@@ -48,6 +50,16 @@ def parse_records(lines: Sequence[str], syntax: Syntax) -> Iterator[Record]:
             cause = UNCLOSED if "end of data" in str(error) else "a quoted cell goes on after its closing quote"
             yield Record(start, start + 1, [], cause)
             start += 1
+
+
+def is_well_quoted(data: bytes, delimiter: str) -> bool:
+    """Whether each quote that opens follows a cell's border, and each that closes comes before one, or is doubled."""
+    values = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(values == ord('"'))
+    # At either end of the data, a quote stands in for its own neighbour.
+    neighbours = values.take(np.concatenate([quotes[::2] - 1, quotes[1::2] + 1]), mode="clip")
+    is_border = (neighbours == ord('"')) | (neighbours == ord("\n")) | (neighbours == ord(delimiter))
+    return len(quotes) % 2 == 0 and bool(is_border.all())
 
 
 def split_lines(data: bytes) -> list[str]:

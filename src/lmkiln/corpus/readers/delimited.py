@@ -9,7 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from lmkiln.corpus.readers.cells import UNCLOSED, Record, fits, parse_records, split_lines, swallows_rows
+from lmkiln.corpus.readers.cells import (
+    UNCLOSED,
+    Record,
+    fits,
+    is_well_quoted,
+    parse_records,
+    split_lines,
+    swallows_rows,
+)
 from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, utf8_chunks
 from lmkiln.corpus.readers.dialect import Dialect, choose_dialect
 from lmkiln.corpus.readers.entries import Entry, count_byte, count_lines
@@ -66,13 +74,14 @@ class _Table:
             if block.is_last:
                 data = self._without_total(data, line)
             whole = data if block.is_last else data[: self._end_of_records(data)]
-            if rows := self._parse_regular(whole, line):
+            lines = count_lines(whole)
+            if rows := self._parse_regular(whole, line, lines):
                 used = len(whole)
             else:
                 rows, used = self._parse_strictly(data, line, block.is_last)
+                lines = data.count(b"\n", 0, used)
             yield rows
-            rest = data[used:]
-            line += count_lines(data) - rest.count(b"\n")
+            rest, line = data[used:], line + lines
 
     def _sample(self) -> dict[str, list[str]]:
         rows = [cells for cells in self.dialect.sample if fits(cells, self.width) and not self._is_header(cells)]
@@ -96,7 +105,7 @@ class _Table:
             end, quotes = start, quotes - data.count(b'"', start, end)
         return end
 
-    def _parse_regular(self, data: bytes, line: int) -> Rows | None:
+    def _parse_regular(self, data: bytes, line: int, lines: int) -> Rows | None:
         if len(data) < LEAST_BYTES_FOR_ARROW or self.syntax.padded or not self._is_regular(data):
             return None
         numbers = [str(index) for index in range(self.width)]
@@ -118,7 +127,7 @@ class _Table:
         except pa.ArrowException:
             return None
         cells = {name: column.combine_chunks() for name, column in zip(self.indices, table.columns, strict=True)}
-        has_long_cells = len(table) < count_lines(data)
+        has_long_cells = len(table) < lines
         if self._may_hold_no_row(cells[self.selection.text]) or (has_long_cells and self.syntax.delimiter in "\t|"):
             return None
         if not has_long_cells:
@@ -128,15 +137,9 @@ class _Table:
 
     def _is_regular(self, data: bytes) -> bool:
         """Arrow lets text follow a closing quote, and drops a byte-order mark wherever a block begins."""
-        if not is_valid(text := unchecked_strings([data])) or data.startswith("\ufeff".encode()):
+        if not is_valid(unchecked_strings([data])) or data.startswith("\ufeff".encode()):
             return False
-        if not self.syntax.quoting or b'"' not in data:
-            return True
-        delimiter = f"\\x{ord(self.syntax.delimiter):02x}"
-        cell = f'(?:(?:"[^"]*")+|[^"\\n{delimiter}]*)'
-        return pc.match_substring_regex(text.view(pa.large_binary()), f"\\A(?:{cell}[\\n{delimiter}])*{cell}\\z")[
-            0
-        ].as_py()
+        return not self.syntax.quoting or is_well_quoted(data, self.syntax.delimiter)
 
     def _may_hold_no_row(self, texts: pa.Array) -> bool:
         """An empty row and a repeated header both show in the text column."""
