@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def showing_progress_in_prefect() -> Iterator[None]:
-    with ThreadPoolExecutor(1) as thread, showing_progress(throttled(_Bars(thread).show, first_after=5, every=10)):
+    with ThreadPoolExecutor(1) as thread, showing_progress(throttled(_Bars(thread).show, first_after=5, every=30)):
         yield
 
 
@@ -27,10 +27,10 @@ class _Bars:
         self.thread = thread
         self.sending: Future[None] | None = None
         self.ids: dict[Progress, UUID] = {}
-        self.log_now_and_then = throttled(self._log, first_after=0, every=30)
 
     def show(self, work: Progress) -> None:
-        self.log_now_and_then(work)
+        if not work.closed:
+            log.info("%s: %s", work.title, work.summary(), extra={"only_for_prefect": True})
         if work.closed or not self.sending or self.sending.done():
             self.sending = self.thread.submit(copy_context().run, self._send, work)
 
@@ -40,7 +40,3 @@ class _Bars:
             update_progress_artifact(self.ids[work], 100 * work.fraction, description)
         else:
             self.ids[work] = create_progress_artifact(100 * work.fraction, description=description)  # type: ignore[assignment]
-
-    def _log(self, work: Progress) -> None:
-        if not work.closed:
-            log.info("%s: %s", work.title, work.summary(), extra={"only_for_prefect": True})

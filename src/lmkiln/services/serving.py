@@ -1,5 +1,6 @@
 """A service's own process: `python -m lmkiln.services.serving NAME [ARGUMENT...]`."""
 
+import asyncio
 import gc
 import sys
 from datetime import timedelta
@@ -29,7 +30,7 @@ def prefect_for_one_run(port: str) -> None:
     exit_with_owner()
     from prefect.server.api.server import create_app
 
-    _serve(create_app(final=True), port)
+    _serve(create_app(final=True), port, rest=0)
 
 
 def mlflow(port: str, database: str, artifact_root: str) -> None:
@@ -49,12 +50,18 @@ def worker() -> None:
     work()
 
 
-def _serve(app: App, port: str, **options: Any) -> None:
+def _serve(app: App, port: str, rest: float = 0.4, **options: Any) -> None:
+    """uvicorn wakes ten times a second to see whether it should stop. `rest` is added to that pause."""
     import uvicorn
+
+    class Server(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            await asyncio.sleep(rest)
+            return await super().on_tick(counter)
 
     _start_collecting()
     options |= {"log_level": "warning", "timeout_graceful_shutdown": SECONDS_FOR_LAST_REQUESTS}
-    uvicorn.run(for_own_pages(app), host=HOST, port=int(port), **options)
+    Server(uvicorn.Config(for_own_pages(app), host=HOST, port=int(port), **options)).run()
 
 
 def _start_collecting() -> None:

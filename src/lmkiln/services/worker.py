@@ -29,7 +29,8 @@ def prefect_environment(project: Path) -> dict[str, str]:
 def start_worker(project: Path) -> None:
     """It creates its pool if there is none."""
     # Only a schedule's runs wait for its next question. It hears of the others at once.
-    settings = {"PREFECT_WORKER_QUERY_SECONDS": "20", SOLE_WORKER: "" if prefect_is_external() else "1"}
+    settings = {"PREFECT_WORKER_QUERY_SECONDS": "20", "PREFECT_WORKER_HEARTBEAT_SECONDS": "90"}
+    settings |= {SOLE_WORKER: "" if prefect_is_external() else "1"}
     WORKER.start(settings | prefect_environment(project), project)
 
 
