@@ -48,7 +48,8 @@ def tokens_from(inputs: Inputs, spec: Recipe, inherited: Inheritance) -> Prepare
     documents = preprocess(inputs, spec.data, spec.prompt)
     tokenizer = train_tokenizer(documents, inputs, spec.tokenizer, spec.prompt, inherited.tokenizer)
     tokens = tokenize(documents, tokenizer, spec.data, inherited.pinned(spec.prompt))
-    return Prepared(inputs, documents, tokenizer, tokens, report_data(inputs, documents, tokenizer, tokens), inherited)
+    report = report_data(inputs, documents, tokenizer, tokens)
+    return Prepared(inputs, documents, tokenizer, tokens, report, inherited.if_comparable(documents, inputs, spec))
 
 
 def train_candidate(spec: Recipe, data: Prepared) -> Candidate:

@@ -13,7 +13,6 @@ from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.schema import Recipe, check_retraining
-from lmkiln.store.folder import open_store
 from lmkiln.store.ledger import Ledger
 from lmkiln.tasks.download import download
 from lmkiln.tasks.preface import find_unchanged, inherit
@@ -38,18 +37,17 @@ def retrain_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None)
     check_architecture(spec.model.part(Shape))
     check_publishing(spec.publish)
     close_abandoned_runs()
-    with open_store().lock("retrain", spec.name), recording_stages() as stages:
-        summary = _retrain(spec, stages)
+    with (ledger := Ledger(spec.name)).noting(), recording_stages() as stages:
+        summary = _retrain(spec, stages, ledger)
         summary["pruned"] = prune_registry(spec)
     return Completed(name=summary["outcome"].title(), message=verdict_line(summary), data=published(summary))
 
 
-def _retrain(spec: Recipe, stages: Stages) -> Summary:
-    with (ledger := Ledger(spec.name)).noting():
-        inputs = download(spec.data, spec.tokenizer, spec.model)
-        if unchanged := find_unchanged(spec, inputs):
-            return summarize_unchanged(spec.name, stages, unchanged, publish(spec.name, spec.publish))
-        data = tokens_from(inputs, spec, inherit(spec, inputs))
-        with pruning_store(ledger):
-            trained = train_model(spec, data)
+def _retrain(spec: Recipe, stages: Stages, ledger: Ledger) -> Summary:
+    inputs = download(spec.data, spec.tokenizer, spec.model)
+    if unchanged := find_unchanged(spec, inputs):
+        return summarize_unchanged(spec.name, stages, unchanged, publish(spec.name, spec.publish))
+    data = tokens_from(inputs, spec, inherit(spec, inputs))
+    with pruning_store(ledger):
+        trained = train_model(spec, data)
     return summarize_data(spec.name, stages, data) | summarize_model(trained)

@@ -29,6 +29,7 @@ def enter(
     client: "MlflowClient",
     run: "Run",
     result: Evaluated,
+    weights: Artifact,
     tokenizer: Artifact,
     start: Repo | None,
     spec: Recipe,
@@ -40,7 +41,7 @@ def enter(
     pedigree = Pedigree(
         rules=inherited_rules(rule, ancestors),
         conditions=load_framing(result.model.path).conditions,
-        context_length=result.model.counts["context_length"],
+        plan=weights.counts["plan"],
         tokenizer_checksum=tokenizer.checksum,
         tokenizer_counts=tokenizer.counts,
         tokenizer_request=tokenizer_request(spec, inputs),

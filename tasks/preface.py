@@ -2,12 +2,19 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from lmkiln.corpus.common_text import CommonText
 from lmkiln.corpus.conditions import FittedCondition
+from lmkiln.corpus.held_out import HeldOut
+from lmkiln.corpus.holdout_rules import HoldoutRule
+from lmkiln.evaluation.duel import common_rows
+from lmkiln.evaluation.scores import NotComparable
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.schema import Recipe
 from lmkiln.sources.repos import Repo, resolve_repo
 from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.requests import model_request, request_tag, tokenizer_request
 
@@ -29,7 +36,8 @@ class Inheritance:
     tokenizer: Artifact | None = None
     conditions: dict[str, FittedCondition] = field(default_factory=dict)
     weights: Repo | None = None
-    context_length: int | None = None
+    plan: dict[str, Any] = field(default_factory=dict)
+    rules: list[HoldoutRule] = field(default_factory=list)
 
     def pinned(self, prompt: Prompt | None) -> Prompt | None:
         """With the champion's thresholds, where a condition still cuts the same column at the same percentiles."""
@@ -43,14 +51,34 @@ class Inheritance:
         }
         return prompt.model_copy(update={"conditions": prompt.conditions | conditions})
 
+    def if_comparable(self, documents: Artifact, inputs: Inputs, spec: Recipe) -> "Inheritance":
+        """Weights that have seen all of today's holdout would pass that on, and no gate could judge their heirs."""
+        if not self.weights or all(map(HoldoutRule.of(spec.data, spec.prompt).has_settings_of, self.rules)):
+            return self
+        text = CommonText(HeldOut(documents, spec.prompt), inputs.holdout or inputs.data, spec.data)
+        try:
+            with fanning_out(spec.data.cluster):
+                common_rows(text, self.rules)
+        except NotComparable:
+            log.info("%s has seen nearly all of the holdout, so this run starts from the base.", self.weights.name)
+            return replace(self, weights=None)
+        log.warning("%s has seen part of the present holdout. Only the gate leaves that out.", self.weights.name)
+        return self
+
     def starting(self, spec: Recipe, inputs: Inputs) -> tuple[Recipe, Inputs]:
-        """A warm start is a fine-tuning, but keeps the context and the optimizer that the recipe's numbers are for."""
         if not self.weights:
             return spec, inputs
-        optimizer = spec.train.optimizer or (None if spec.model.pretrained else "muon")
-        model = spec.model.model_copy(update={"context_length": self.context_length})
-        train = spec.train.model_copy(update={"optimizer": optimizer})
-        return spec.model_copy(update={"model": model, "train": train}), replace(inputs, model=self.weights)
+        log.info("Going on from the weights of %s.", self.weights.name)
+        return spec if spec.model.pretrained else self._with_champions_plan(spec), replace(inputs, model=self.weights)
+
+    def _with_champions_plan(self, spec: Recipe) -> Recipe:
+        """With the gentle defaults of fine-tuning, a small model would fall behind one that starts from scratch."""
+        train, names = spec.train, ["optimizer", "batch_size"]
+        names += ["lr"] if train.optimizer in (None, self.plan["optimizer"]) else []
+        names += [] if train.epochs or train.minutes else ["steps"]
+        train = train.model_copy(update={name: getattr(train, name) or self.plan[name] for name in names})
+        model = spec.model.model_copy(update={"context_length": self.plan["context_length"]})
+        return spec.model_copy(update={"model": model, "train": train})
 
 
 def find_unchanged(spec: Recipe, inputs: Inputs) -> Unchanged | None:
@@ -80,9 +108,8 @@ def inherit(spec: Recipe, inputs: Inputs) -> Inheritance:
             return Inheritance(conditions=pedigree.conditions)
         kept = Inheritance(tokenizer_of(client, champion, pedigree), pedigree.conditions)
         if is_warm and pedigree.model_request == model_request(spec, inputs):
-            log.info("Going on from the weights of %s.", name)
             weights = replace(resolve_repo(str(model_folder(client, champion))), name=name)
-            return replace(kept, weights=weights, context_length=pedigree.context_length)
+            return replace(kept, weights=weights, plan=pedigree.plan, rules=pedigree.rules)
     if is_warm:
         log.info("The recipe asks for another model than %s, so this run starts from the base.", name)
     return kept

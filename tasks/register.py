@@ -51,7 +51,7 @@ def register(
             raise WouldBuild("MLflow has no verdict on this model")
         if not run:
             raise KilnError("The MLflow run was deleted while it trained. The same command records it again.")
-        version = version or enter(client, run, result, tokenizer, start, spec, inputs)
+        version = version or enter(client, run, result, weights, tokenizer, start, spec, inputs)
         verdict = earlier or judge(client, version, partial(hold_against, client, version, result, spec, inputs))
         champion = champion_of(client, spec.name)
         standing = (int(version.version), verdict.outcome, verdict.reason, champion and int(champion.version))

@@ -176,20 +176,28 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
         documents = documents_of(load_recipe("demo", grown | {"data.holdout.seed": seed}))
         return [flag for batch in read_documents(documents) for flag in batch["holdout"].to_pylist()]
 
-    warm = recipe | {"name": "warm", "retrain.start": "champion", "data.holdout.fraction": 0.4, "train.lr": 0.01}
+    warm = recipe | {"name": "warm", "retrain.start": "champion", "data.holdout.fraction": 0.4}
     parent = lmkiln.retrain("demo", warm | {"data.holdout.seed": 1})
     conditions, tokenizer = saved(parent, "lmkiln.json")["conditions"], saved(parent, "tokenizer.json")
     pyarrow.csv.write_csv(table := synthetic_captions().slice(0, 2000), tmp_path / "grown.csv")
     grown = warm | {"data.source": tmp_path / "grown.csv"}
     child = lmkiln.retrain("demo", grown | {"data.holdout.seed": 2})
     assert (saved(child, "lmkiln.json")["conditions"], saved(child, "tokenizer.json")) == (conditions, tokenizer)
-    assert (child["outcome"], child["plan"]["optimizer"], child["plan"]["context_length"]) == ("promoted", "muon", 64)
+    assert (child["outcome"], child["plan"]["lr"], child["plan"]["config"]) == ("promoted", parent["plan"]["lr"], {})
+    assert child["stages"]["train-tokenizer"]["status"] == "cached"
 
     # This one starts afresh and has the champion's own rule, but the champion has seen what its parent trained on.
     cold = lmkiln.retrain("demo", grown | {"data.holdout.seed": 2, "retrain.start": "base", "train.steps": 5})
     rows = zip(table["texts"].to_pylist(), held_out(1), held_out(2), strict=True)
     expected = sum(len(" " + " ".join(text.split()).removesuffix(".")) for text, *sides in rows if all(sides))
     assert (cold["outcome"], scored_bytes(cold), scored_bytes(child)) == ("rejected", expected, expected)
+
+    # Now no text is left that all three rules hold out.
+    alone = lmkiln.retrain("demo", grown | {"data.holdout.seed": 3, "data.holdout.fraction": 0.005, "train.steps": 2})
+    assert re.search(
+        "cannot be compared with version 2: that takes 6 texts .* `lmkiln promote warm 4`", alone["verdict"]
+    )
+    assert (alone["champion_version"], alone["plan"]["config"]) == (2, parent["plan"]["config"])
 
 
 def test_a_new_tracking_server_gets_the_whole_history_without_training(first, recipe, tmp_path, monkeypatch):

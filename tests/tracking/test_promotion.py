@@ -81,6 +81,17 @@ def test_a_model_that_cannot_be_compared_is_rejected_with_the_command_that_promo
     assert (verdict.outcome, registry.champion) == ("rejected", 1)
 
 
+def test_a_candidate_must_beat_the_version_that_is_the_champion_when_the_scoring_ends(registry):
+    def duel(champion):
+        registry.client.set_registered_model_alias(registry.name, "champion", "2")
+        return BETTER if int(champion.version) == 1 else WORSE
+
+    registry.enter(None)
+    registry.enter(UNCLEAR)
+    assert judge(registry.client, registry.add(), duel).reason.startswith("Worse than version 2")
+    assert registry.champion == 2
+
+
 @pytest.mark.parametrize("in_mlflows_pages", [False, True])
 def test_weights_that_were_rolled_back_never_win_again_by_themselves(registry, in_mlflows_pages):
     for weights in ("first", "second", "third"):

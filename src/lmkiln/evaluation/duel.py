@@ -14,6 +14,9 @@ from lmkiln.evaluation.scores import FEWEST_TEXTS, Comparison, NotComparable, Sc
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.room import DiskFull
 
+# The reason becomes a tag in MLflow, whose length is limited.
+MOST_CHARACTERS = 500
+
 
 def duel(
     candidate: Contender,
@@ -24,9 +27,7 @@ def duel(
     device: str,
 ) -> Comparison:
     """`rules` begin with the champion's own. `evaluation` is the candidate's, and serves if it is of the same rows."""
-    with _or_not_comparable("today's data cannot be read as it was for earlier versions"):
-        rows = text.rows(rules)
-    _require_enough(rows)
+    rows = common_rows(text, rules)
     with _or_not_comparable("it cannot be scored on today's data"):
         rows, champion_rows = text.for_template(rows, champion.framing, rules[0])
         _require_enough(rows)
@@ -34,6 +35,13 @@ def duel(
         theirs = champion.score(champion_rows, sizes, device)
     is_scored = rows_checksum(rows) == evaluation.counts["rows"]
     return compare(Scores(**evaluation.counts["scores"]) if is_scored else candidate.score(rows, sizes, device), theirs)
+
+
+def common_rows(text: CommonText, rules: Sequence[HoldoutRule]) -> pa.RecordBatch:
+    with _or_not_comparable("today's data cannot be read as it was for earlier versions"):
+        rows = text.rows(rules)
+    _require_enough(rows)
+    return rows
 
 
 def _require_enough(rows: pa.RecordBatch | None) -> None:
@@ -48,4 +56,5 @@ def _or_not_comparable(reason: str) -> Iterator[None]:
     except DiskFull:
         raise
     except KilnError as error:
-        raise NotComparable(f"{reason} ({str(error).splitlines()[0].rstrip('.')})") from error
+        cause = str(error).partition("\n")[0][:MOST_CHARACTERS].rstrip(".")
+        raise NotComparable(f"{reason} ({cause})") from error

@@ -33,7 +33,7 @@ def timetable(project: Path | None) -> list[Entry]:
 def _entry(deployment: Entry) -> Entry:
     schedules = [each.get("schedule", {}) | each for each in deployment.get("schedules") or []]
     active = [each for each in schedules if each.get("active", True) and not deployment.get("paused")]
-    shown = [*active, *schedules, {}][0]
+    shown: Entry = next(iter(active or schedules), {})
     return {
         "name": str(deployment["name"]),
         "active": bool(active),

@@ -1,14 +1,18 @@
 """What one model's runs have used in the store, so that a later run can free what it no longer needs."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from lmkiln.home import home_folder
 from lmkiln.store.folder import noting_use, open_store
 from lmkiln.store.manifests import Name
 from lmkiln.store.pruning import prune_named
 
+log = logging.getLogger(__name__)
 SUFFIX = ".used-1"
 
 
@@ -18,11 +22,19 @@ class Ledger:
     def __init__(self, name: str) -> None:
         self.path = home_folder() / "retraining" / f"{name}{SUFFIX}"
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.earlier, self.used = _read(self.path), set[Name]()
+        self.earlier, self.used = set[Name](), set[Name]()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        with noting_use(self._note):
+        """One run of a model at a time, since each frees what the others used."""
+        lock = FileLock(self.path.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for the retraining of %s that is under way.", self.path.stem)
+            held = lock.acquire()
+        with held, noting_use(self._note):
+            self.earlier = _read(self.path)
             yield
 
     def prune(self) -> int:

@@ -1,6 +1,7 @@
 """What a version carries for those that come after it: what it never trained on, and what they may take over."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,8 @@ class Pedigree(BaseModel):
     rules: list[HoldoutRule]
     """Its own, then those of the versions whose weights it started from."""
     conditions: dict[str, FittedCondition]
-    context_length: int
+    plan: dict[str, Any]
+    """How it was trained, with every default resolved."""
     tokenizer_checksum: str
     tokenizer_counts: dict[str, Any]
     tokenizer_request: str
@@ -69,7 +71,7 @@ def ancestors_rules(client: MlflowClient, name: str, start: Path) -> list[Holdou
 def tokenizer_of(client: MlflowClient, version: ModelVersion, pedigree: Pedigree) -> Artifact:
     """It has the checksum that it had then, so the shards that it tokenized are found again."""
     folder = version_folder(client, version, FOLDER) / "tokenizer"
-    return _restored(pedigree.tokenizer_checksum, Unhashed((folder, pedigree.tokenizer_counts)))
+    return replace(_restored(pedigree.tokenizer_checksum, Unhashed((folder, pedigree.tokenizer_counts))), cached=True)
 
 
 @stage("champion-tokenizer", version=1)

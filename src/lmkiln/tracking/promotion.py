@@ -43,7 +43,10 @@ def judge(client: MlflowClient, candidate: ModelVersion, duel: Callable[[ModelVe
         verdict = _stored(client, candidate, "promoted")
     else:
         verdict = _decide(client, candidate, champion, duel)
-        _tag(client, candidate, {VERDICT_TAG: verdict.reason, AGAINST_TAG: str(champion.version) if champion else ""})
+        # Scoring takes a while, and another machine or MLflow's own pages may have moved the alias meanwhile.
+        if _number(champion_of(client, candidate.name)) != _number(champion):
+            return judge(client, candidate, duel)
+        _tag(client, candidate, {VERDICT_TAG: verdict.reason, AGAINST_TAG: _number(champion)})
         if verdict.outcome == "promoted":
             _crown(client, candidate, champion)
     _tag(client, candidate, {VERDICT_TAG: verdict.reason, OUTCOME_TAG: verdict.outcome})
@@ -107,6 +110,10 @@ def _note_rollbacks(client: MlflowClient, champion: ModelVersion, but: ModelVers
             client.set_registered_model_tag(champion.name, _rollback_tag(version), str(version.version))
             noted.append(int(version.version))
     return noted
+
+
+def _number(version: ModelVersion | None) -> str:
+    return str(version.version) if version else ""
 
 
 def _rollback_tag(version: ModelVersion) -> str:

@@ -1,6 +1,6 @@
 """Registered models: their versions, and which of them is the champion."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +16,7 @@ from lmkiln.sources.source import listed
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
+from lmkiln.tracking.client import all_pages, unless_missing
 
 CHAMPION = "champion"
 CHECKSUM_TAG = "lmkiln.checksum"
@@ -23,12 +24,7 @@ MODEL_ID_TAG = "lmkiln.model_id"
 
 
 def find_registered(client: MlflowClient, name: str) -> RegisteredModel | None:
-    try:
-        return client.get_registered_model(name)
-    except MlflowException as error:
-        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-            return None
-        raise
+    return unless_missing(client.get_registered_model, name)
 
 
 def find_version(client: MlflowClient, name: str, model: Artifact, run_id: str) -> ModelVersion | None:
@@ -44,8 +40,7 @@ def champion_of(client: MlflowClient, name: str) -> ModelVersion | None:
 def versions_of(client: MlflowClient, name: str, condition: str = "") -> list[ModelVersion]:
     """Oldest first. `condition` is a further part of MLflow's filter."""
     query = " AND ".join(filter(None, [f"name = '{name}'", condition]))
-    found = _all_pages(lambda token: client.search_model_versions(query, page_token=token))
-    return sorted(found, key=lambda each: int(each.version))
+    return sorted(all_pages(client.search_model_versions, query), key=lambda each: int(each.version))
 
 
 def add_version(
@@ -60,8 +55,7 @@ def add_version(
         client.log_model_artifacts(logged.model_id, scratch)
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
-    if not find_registered(client, name):
-        client.create_registered_model(name)
+    _ensure_registered(client, name)
     tags = tags | {CHECKSUM_TAG: model.checksum, MODEL_ID_TAG: logged.model_id}
     return client.create_model_version(name, logged.artifact_location, run_id, tags, model_id=logged.model_id)
 
@@ -80,8 +74,7 @@ def remove_version(client: MlflowClient, chosen: ModelVersion) -> None:
 def named_version(client: MlflowClient, name: str, label: str) -> ModelVersion:
     """`label` is a version's number, an alias or "latest"."""
     if not name or not (registered := find_registered(client, name)):
-        known = _all_pages(lambda token: client.search_registered_models(page_token=token))
-        names = ", ".join(model.name for model in known) or "none yet"
+        names = ", ".join(model.name for model in all_pages(client.search_registered_models)) or "none yet"
         raise KilnError(f"No model {name} is registered. The registered ones are: {names}.")
     numbers = [str(each.version) for each in versions_of(client, registered.name)]
     labels = {**registered.aliases, **({"latest": numbers[-1]} if numbers else {}), **{n: n for n in numbers[::-1]}}
@@ -115,11 +108,12 @@ def _fetched(identity: list[Any], whence: Unhashed[tuple[str, str]], *, out: Pat
     return {}
 
 
-def _all_pages(page_after: Callable[[str | None], Any]) -> Iterator[Any]:
-    page = page_after(None)
-    yield from page
-    while page.token:
-        yield from (page := page_after(page.token))
+def _ensure_registered(client: MlflowClient, name: str) -> None:
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
 
 
 def _save_flavored(model: Path, target: Path) -> None:
