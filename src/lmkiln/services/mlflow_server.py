@@ -8,6 +8,7 @@ from filelock import FileLock
 from lmkiln.home import home_folder
 from lmkiln.services.addresses import mlflow_ui, port_of
 from lmkiln.services.processes import Service, answers
+from lmkiln.services.relocation import follow_move
 
 MLFLOW = Service("mlflow")
 # Its job runners are for features that we do not use, and take 2 GB.
@@ -48,4 +49,5 @@ def _folder() -> Path:
 
 
 def _database() -> str:
-    return f"sqlite:///{_folder() / 'mlflow.db'}"
+    follow_move(path := _folder() / "mlflow.db", str(artifact_root()))
+    return f"sqlite:///{path}"
