@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test check
+.PHONY: install demo test check bench
 
 install: $(INSTALLED)
 
@@ -15,7 +15,12 @@ demo: $(INSTALLED)
 	@$(BIN)/lmkiln demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
+
+# Rewrites the figures of docs/performance.md. ONLY=PATTERN picks some of its commands.
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/page.py '$(ONLY)'
 
 check: $(INSTALLED) build/typing
 	$(BIN)/ruff check .

@@ -118,7 +118,7 @@ def compare_quality(contest, peers, batch_size, steps):
     contest.lmkiln(batch_size, steps)
     contest.peer(setting, batch_size, steps)
     ours, theirs = (plain_scores(contest.out / side, text)["holdout_loss"] for side in ("ours", "theirs"))
-    print(f"\nHeld-out loss after {steps} steps: {ours:.4f}; {name}: {theirs:.4f} ({ours / theirs - 1:+.2%})")
+    print(f"Held-out loss after {steps} steps: {ours:.4f}; {name}: {theirs:.4f} ({ours / theirs - 1:+.2%})")
 
 
 def main():

@@ -25,14 +25,13 @@ from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Training
 from lmkiln.training.hardware import DTYPES, Hardware
 
-VOCABULARY = 4096
 LADDER = 1.25
 HARDWARE = Hardware(choose_device())
 
 
 class Contest:
     def __init__(self, options, depth, out):
-        books = {"name": "books", "data.source": options.data / "books", "tokenizer.vocab_size": VOCABULARY}
+        books = {"name": "books", "data.source": options.data / "books", "tokenizer.vocab_size": options.vocabulary}
         self.tokenizer, self.tokens = prepared(options.work or out / "work", lambda: ([], books))
         self.options, self.depth, self.out = options, depth, out
         self.text = held_out_text(open_tokens(self.tokens, "holdout"), options.context)
@@ -45,12 +44,12 @@ class Contest:
         shared = {
             "tokens": [self.tokens.stage, self.tokens.key],
             "tokenizer": str(self.tokenizer.path),
-            "vocab_size": VOCABULARY,
+            "vocab_size": self.options.vocabulary,
             "depth": self.depth,
             "context_length": self.options.context,
             "pad_to": self.options.context,
             "batch_size": self.options.rows,
-            "micro_batch": min(self.options.rows, 32),
+            "micro_batch": min(self.options.rows, self.options.pass_rows),
             "precision": HARDWARE.best_precision,
             "model": str(self.out / "start"),
             "out": str(self.out / "model"),
@@ -60,7 +59,7 @@ class Contest:
     def save_start(self, architecture, config):
         torch.manual_seed(0)
         values = config_values(architecture, self.depth, self.options.context, config)
-        (model := new_model(architecture, values, VOCABULARY)).save_pretrained(self.out / "start")
+        (model := new_model(architecture, values, self.options.vocabulary)).save_pretrained(self.out / "start")
         return model
 
     def timed(self, run):
@@ -74,10 +73,8 @@ def gpt2_result(contest, steps):
     contest.save_start("gpt2", {"n_head": width // 64, "tie_word_embeddings": True})
     run = partial(contest.peer, steps=steps, schedule="cosine", warmup=steps // 10)
     results = {rate: contest.timed(partial(run, lr=rate)) for rate in contest.options.rates}
-    print(
-        f"Depth {contest.depth}, GPT-2 by rate: "
-        + ", ".join(f"{rate:g}: {score:.3f}" for rate, (_, score) in results.items())
-    )
+    scores = ", ".join(f"{score:.3f} at {rate:g}" for rate, (_, score) in results.items())
+    print(f"At depth {contest.depth}, GPT-2 scores {scores}.\n")
     best = min(results, key=lambda rate: results[rate][1])
     return f"GPT-2 in Trainer, AdamW at {best:g}, {steps} steps", *results[best]
 
@@ -124,6 +121,7 @@ def compare_speed(contest):
         for name, run in (("Trainer", theirs), ("lmkiln", ours))
         for compiled in (False, True)
     }
+    runs = {name: run for name, run in runs.items() if name not in options.without}
     speeds, rate = alternate(runs, options.rounds), HARDWARE.peak_flops or matrix_rate()
     return [
         [
@@ -142,8 +140,11 @@ def parse_options():
     parser.add_argument("--depths", type=int, nargs="+", default=[4, 6])
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--rows", type=int, default=16, help="in a peer's step, and in both sides' steps for speed")
+    parser.add_argument("--pass-rows", type=int, default=16, help="the most that a peer takes in one pass")
+    parser.add_argument("--vocabulary", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=300, help="a peer's horizon; 0 leaves the race out")
     parser.add_argument("--speed-steps", type=int, default=16, help="0 leaves the speeds out")
+    parser.add_argument("--without", nargs="*", default=[], help='contenders in speed, such as "Trainer, compiled"')
     parser.add_argument("--rates", type=float, nargs="*", default=[5e-4, 1e-3, 2e-3], help="for GPT-2")
     parser.add_argument("--other", nargs=2, metavar=("NAME", "COMMAND"), help="a peer from outside this repository")
     parser.add_argument("--work", type=Path, help="a folder that keeps the tokens for later runs")
@@ -163,7 +164,6 @@ def main():
                 races.append(race(contest, other_result(contest, options.steps), their_tokens / 4))
             speeds += compare_speed(contest) if options.speed_steps else []
     print_table(["Depth", "Peer", "Its bits per byte", "lmkiln's", "lmkiln is"], races)
-    print()
     print_table(["Depth", "Trainer", "Tokens a second", "Over Trainer", "Of the peak or measured matrix rate"], speeds)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,10 +32,16 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
+    if body := list(rows):
+        print(*(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *body)), "", sep="\n")
 
 
 def print_setting(*packages: str) -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()}, {versions}\n")
+    print(f"{os.cpu_count()} cores of {_processor()}, Python {platform.python_version()}, {versions}.\n")
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()

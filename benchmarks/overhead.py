@@ -76,12 +76,11 @@ def main():
             "Processor time of the flow and the services while training": beside,
             "Laying out batches": loading_seconds(summary["plan"]),
         }
-    print(f"{whole:.0f} s in all, {summary['metrics']['holdout_bits_per_byte']:.3f} bits per byte\n")
+    print(f"{whole:.0f} s in all, {summary['metrics']['holdout_bits_per_byte']:.3f} bits per byte.\n")
     costs["Together"] = sum(costs.values())
     print_table(
         ["Cost", "Seconds", "Share"], ([name, f"{cost:.1f}", f"{cost / whole:.1%}"] for name, cost in costs.items())
     )
-    print("\n" + "\n".join(json.dumps(sample["text"]) for sample in summary["samples"][:2]))
 
 
 if __name__ == "__main__":

@@ -185,7 +185,6 @@ def _print_rows(rows: dict[tuple[str, str], list[dict[str, float]]]) -> None:
 
     body = ([*names, *(cell(rounds, column) for column in columns)] for names, rounds in rows.items())
     print_table(["Corpus", "Tokenizer", *columns], body)
-    print(flush=True)
 
 
 def main() -> None:

@@ -120,7 +120,6 @@ def main() -> None:
         rows = compare("The books", books, held_out, options.rounds, Path(name))
         rows += compare("A ninth of each", ninths, held_out, options.rounds, Path(name))
         print_table(["Corpus", "Trainer", "Seconds", "Speed", "Bytes per token on WikiText"], rows)
-        print()
         peaks = [[f"{size / 10**6:,.0f}", f"{peak_megabytes(books, size, Path(name)):,.0f}"] for size in (10**8, 10**9)]
         print_table(["Corpus, at least MB", "Peak memory of train-tokenizer, MB"], peaks)
 
