@@ -68,7 +68,12 @@ def copy_library_code(target):
 
 
 def time_commands(name, source, rounds):
-    recipe = {"name": name, "data": {"source": str(source)}, "model": {"depth": 2}, "train": {"steps": 20}}
+    recipe = {
+        "name": name,
+        "data": {"source": str(source), "on_error": "skip"},
+        "model": {"depth": 2},
+        "train": {"steps": 20},
+    }
     Path(f"{name}.yaml").write_text(json.dumps(recipe | {"tokenizer": {"vocab_size": 4096}}))
     return {
         title: statistics.median(seconds_in_shell(command.format(name=name)) for _ in range(count))

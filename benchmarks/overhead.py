@@ -71,13 +71,15 @@ def main():
             summary, whole, training, beside = watch_run(arguments, services)
         finally:
             control.down()
-        costs = {
-            "Outside training and evaluation": whole - training - summary["stages"]["evaluate"]["seconds"],
-            "Processor time of the flow and the services while training": beside,
-            "Laying out batches": loading_seconds(summary["plan"]),
-        }
+        outside, loading = whole - training - summary["stages"]["evaluate"]["seconds"], loading_seconds(summary["plan"])
     print(f"{whole:.0f} s in all, {summary['metrics']['holdout_bits_per_byte']:.3f} bits per byte.\n")
-    costs["Together"] = sum(costs.values())
+    costs = {
+        "Outside training and evaluation": outside,
+        "Processor time of the flow and the services while training": beside,
+        "Processor time for laying out batches": loading,
+        "Together, if that time stops every core": outside + beside + loading,
+        "Together, if it stops only its own": outside + (beside + loading) / os.cpu_count(),
+    }
     print_table(
         ["Cost", "Seconds", "Share"], ([name, f"{cost:.1f}", f"{cost / whole:.1%}"] for name, cost in costs.items())
     )

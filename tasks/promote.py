@@ -3,16 +3,20 @@
 from typing import Any
 
 from lmkiln.errors import KilnError
+from lmkiln.services.prefect_http import model_event, send_event
 from lmkiln.tasks.publish import republish
-from lmkiln.tracking.client import connection
+from lmkiln.tracking.client import connection, run_link
 from lmkiln.tracking.promotion import promote
-from lmkiln.tracking.registry import named_version
+from lmkiln.tracking.registry import champion_of, named_version
 
 
 def promote_version(name: str, label: str) -> dict[str, Any]:
     with connection() as client:
         chosen = named_version(client, name, label)
-        rolled_back = promote(client, chosen)
+        before, rolled_back = champion_of(client, name), promote(client, chosen)
+        if not before or before.version != chosen.version:
+            link = run_link(client.get_run(chosen.run_id)) if chosen.run_id else ""
+            send_event(model_event(name, "promoted", int(chosen.version), "Promoted by hand.", link))
     try:
         published = republish(name)
     except KilnError as error:

@@ -67,8 +67,6 @@ def register(
 def _announce(name: str, registered: Registered) -> None:
     from prefect.events import emit_event
 
-    emit_event(
-        f"lmkiln.model.{registered.outcome}",
-        {"prefect.resource.id": f"lmkiln.model.{name}", "prefect.resource.name": name},
-        payload={"version": registered.version, "reason": registered.verdict, "url": registered.link},
-    )
+    from lmkiln.services.prefect_http import model_event
+
+    emit_event(**model_event(name, registered.outcome, registered.version, registered.verdict, registered.link))

@@ -1,4 +1,4 @@
-"""Turns text into a trained, evaluated and registered language model from one recipe."""
+"""Turns text into a trained, evaluated and published language model from one recipe."""
 
 from lmkiln.api import (
     doctor,

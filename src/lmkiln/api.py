@@ -5,6 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from lmkiln.environment import collecting_seldom
+
 Recipes = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any] | None
 
@@ -140,7 +142,7 @@ def run_flow(name: str, **parameters: Any) -> Any:
     from lmkiln.services.prefect_server import server_for_a_run
     from lmkiln.terminal import showing_on_terminal
 
-    with server_for_a_run() as address:
+    with collecting_seldom(), server_for_a_run() as address:
         from lmkiln.flows.foreground import run_here
 
         flow = getattr(import_module(f"lmkiln.flows.{name}"), name)

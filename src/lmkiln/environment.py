@@ -1,7 +1,9 @@
 """Settings that our dependencies read once, when they are imported."""
 
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from lmkiln.env_file import load_env_file
 from lmkiln.errors import KilnError
@@ -36,3 +38,14 @@ def _keep_loopback_from_the_proxy() -> None:
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
     if direct != "*" and "127.0.0.1" not in direct.split(","):
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{direct},127.0.0.1"))
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """By default the collector walks our large imports again and again while they load."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000, 20, 20)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

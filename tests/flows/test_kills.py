@@ -1,6 +1,6 @@
 """`kill -9` at random moments of every stage, each time followed by the same command.
 
-KILLS=200 in the environment makes the long run, whose report `-s` shows. SEED picks other moments.
+KILLS=200 in the environment makes a longer run, whose report `-s` shows. SEED picks other moments.
 """
 
 import hashlib
@@ -23,6 +23,7 @@ from lmkiln.flows.summary import STAGES
 from lmkiln.sources.synthetic import synthetic_captions
 from tests.hub_stand_in import hub_stand_in, serving
 
+pytestmark = pytest.mark.long
 LEAST_KILLS = int(os.environ.get("KILLS", 1))
 KILLS_OF_A_STAGE = 2 if "KILLS" in os.environ else 1
 STEPS = 40

@@ -153,11 +153,13 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
     # The documented automation has told of each verdict, and tells of a failure.
     recipe.write_text(RECIPE.replace("texts", "gone"))
     assert ending(tick()) == "Failed"
-    project.wait_for(lambda: len(webhook.texts) >= 4)
+    project.wait_for(lambda: len(webhook.texts) >= 5)
     assert [text.split()[0].removeprefix("lmkiln.") for text in webhook.texts] == [
         "model.promoted",
         "model.promoted",
         "model.rejected",
+        "model.promoted",
         "run.failed",
     ]
     assert "counting\nWorse than version 2" in webhook.texts[2]
+    assert "counting\nPromoted by hand." in webhook.texts[3]

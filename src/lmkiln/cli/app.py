@@ -20,24 +20,24 @@ from lmkiln.cli import (
     promote,
     publish,
     recipe,
-    retrain,
     runs,
     schedule,
     services,
     sweep,
     tokenizer,
 )
+from lmkiln.environment import collecting_seldom
 from lmkiln.errors import KilnError
 from lmkiln.redaction import redacted
 
 app = typer.Typer(
-    help="Turns text into a trained, evaluated and registered language model.",
+    help="Turns text into a trained, evaluated and published language model.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 COMMANDS: list[Callable[..., None]] = [
-    *(runs.train, runs.prepare, runs.plan, inspect.inspect, sweep.sweep, retrain.retrain, schedule.schedule),
+    *(runs.train, runs.prepare, runs.plan, inspect.inspect, sweep.sweep, runs.retrain, schedule.schedule),
     *(history.runs, generate.generate, evaluate.evaluate, promote.promote, publish.publish),
     *(init.init, services.up, services.status, services.down, doctor.doctor, demo.demo),
 ]
@@ -57,16 +57,15 @@ def _show_progress(context: typer.Context) -> None:
 
 
 def main() -> None:
-    # By default the collector walks our large imports again and again while they load.
-    gc.set_threshold(200_000, 20, 20)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
-        app()
+        with collecting_seldom():
+            app()
     except KilnError as error:
         sys.exit(str(error))
     except Exception:
         # A library's error may quote a signed URL.
         sys.exit(redacted(traceback.format_exc()))
     finally:
-        # Likewise at exit.
+        # The collector would walk all that was imported once more at exit.
         gc.freeze()

@@ -1,4 +1,4 @@
-"""train, prepare and plan."""
+"""train, retrain, prepare and plan."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,11 @@ Result = dict[str, Any]
 def train(arguments: RecipeArguments, as_json: JsonOption = False) -> None:
     """Train, evaluate and register the model that a recipe describes."""
     _run(api.train, arguments, as_json, _summary_text)
+
+
+def retrain(arguments: RecipeArguments, as_json: JsonOption = False) -> None:
+    """Do now what a scheduled run does: train again if the data or the recipe changed, judge, publish and prune."""
+    _run(api.retrain, arguments, as_json, _summary_text)
 
 
 def prepare(arguments: RecipeArguments, as_json: JsonOption = False) -> None:

@@ -118,12 +118,12 @@ def _start(project: Path, services: list[Service]) -> None:
         if PREFECT in services:
             locks.enter_context(prefect_server.migration_lock())
             prefect_server.start_prefect(project)
-        if PREFECT in _own_services():
-            PREFECT.wait_until(lambda: prefect_server.is_healthy(api))
         if WORKER in services:
             # The runs of one that was killed may still be saving.
             WORKER.stop()
             worker.start_worker(project)
+        if PREFECT in _own_services():
+            PREFECT.wait_until(lambda: prefect_server.is_healthy(api))
         WORKER.wait_until(worker.has_started)
         worker.apply_deployments(project)
         if MLFLOW in _own_services():

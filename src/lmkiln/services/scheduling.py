@@ -11,8 +11,7 @@ from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.paths import anchor_paths
 from lmkiln.recipe.schema import check_retraining
 from lmkiln.services import control, schedules
-from lmkiln.services.addresses import prefect_is_external
-from lmkiln.services.prefect_server import PREFECT
+from lmkiln.services.prefect_http import has_server
 from lmkiln.services.timetable import timetable
 from lmkiln.services.worker import apply_deployments
 
@@ -24,7 +23,7 @@ def set_schedule(
         raise KilnError("--off keeps the time that the schedule has. Give --cron and --timezone, or --off.")
     project = control.require_project()
     name = _stop(project, recipes, overrides) if off else _start(project, recipes, overrides, cron, timezone)
-    if is_running := bool(prefect_is_external() or PREFECT.process):
+    if is_running := has_server():
         apply_deployments(project)
     return next(entry for entry in timetable(project) if entry["name"] == name) | {"applied": is_running}
 

@@ -1,7 +1,5 @@
 """Each retraining schedule's next run and last result. It asks over HTTP, since importing Prefect takes a second."""
 
-import base64
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +7,8 @@ from typing import Any
 import httpx
 
 from lmkiln.errors import KilnError
-from lmkiln.services.addresses import prefect_api, prefect_is_external, prefect_ui
-from lmkiln.services.prefect_server import PREFECT
+from lmkiln.services.addresses import prefect_ui
+from lmkiln.services.prefect_http import has_server, prefect_client
 from lmkiln.services.schedules import FLOW, next_tick, retraining_deployments
 from lmkiln.sources.urls import without_secrets
 
@@ -24,8 +22,8 @@ TOOK_PLACE = {"operator": "or_", "start_time": {"is_null_": False}, "state": {"t
 
 def timetable(project: Path | None) -> list[Entry]:
     """As the server has them. If it does not answer, as prefect.yaml has them, and with no next run."""
-    if prefect_is_external() or PREFECT.process:
-        with suppress(httpx.HTTPError), _client() as client:
+    if has_server():
+        with suppress(httpx.HTTPError), prefect_client() as client:
             return [_entry(each) | _runs(client, each) for each in _deployments(client)]
     return list(map(_entry, retraining_deployments(project))) if project else []
 
@@ -76,10 +74,3 @@ def _deployments(client: httpx.Client) -> list[Entry]:
 
 def _ask(client: httpx.Client, kind: str, query: Entry) -> list[Entry]:
     return client.post(f"/{kind}/filter", json=query).raise_for_status().json()
-
-
-def _client() -> httpx.Client:
-    login, key = os.environ.get("PREFECT_API_AUTH_STRING"), os.environ.get("PREFECT_API_KEY")
-    proof = f"Basic {base64.b64encode(login.encode()).decode()}" if login else key and f"Bearer {key}"
-    headers = {"Authorization": proof} if proof else {}
-    return httpx.Client(base_url=prefect_api(), headers=headers, trust_env=prefect_is_external(), timeout=30)

@@ -20,6 +20,8 @@ from prefect.workers.process import ProcessWorker
 from lmkiln.env_file import prefer_env_file
 from lmkiln.errors import KilnError
 from lmkiln.lifeline import SECONDS_TO_SAVE, is_alive
+from lmkiln.services.addresses import prefect_api
+from lmkiln.services.prefect_server import is_healthy
 from lmkiln.services.run_records import has_record
 from lmkiln.services.worker import POOL, SOLE_WORKER, WORKER_PID
 
@@ -53,6 +55,9 @@ def work() -> None:
 
 async def _work() -> None:
     if os.environ.get(SOLE_WORKER):
+        # It is started together with the server, so that their imports overlap.
+        while not is_healthy(prefect_api()):
+            await asyncio.sleep(0.05)
         await _close_runs_never_started()
     worker = _Worker(POOL, name=f"{socket.gethostname()} {os.getpid()}")
     working = asyncio.create_task(worker.start(printer=lambda line: print(line, flush=True)))

@@ -48,7 +48,7 @@ def resolve_source(origin: Origin) -> Source:
     if others := [name for found in finds for name in found.passed_over]:
         notes.append(f"Passed over {len(others):,} of unknown kinds: {listed(others)}.")
     # A file that two entries of a list both name is read once.
-    source = Source(list({file.path: file for file in files}.values()), [_printable(note) for note in notes])
+    source = Source(list({str(file.path): file for file in files}.values()), [_printable(note) for note in notes])
     artifacts = [artifact for found in finds for artifact in found.artifacts]
     seen = _record(source, Unhashed(artifacts))
     return replace(source, cached=seen.cached and all(artifact.cached for artifact in artifacts))

@@ -44,6 +44,8 @@ def file_checksums(paths: Sequence[Path], reread: bool = False) -> list[str]:
     checksums = [""] * len(paths)
     if not reread:
         with _forgiving(), closing(_open_memo()) as memo:
+            # Or each look-up would lock and unlock the file.
+            memo.execute("BEGIN")
             checksums = [_recall(memo, stat) for stat in stats]
     unknown = [index for index, checksum in enumerate(checksums) if not checksum]
     read = _read_checksums([paths[index] for index in unknown], [stats[index].st_size for index in unknown])

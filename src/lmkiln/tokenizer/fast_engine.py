@@ -3,8 +3,6 @@
 import json
 from functools import cached_property
 
-import awkward as ak
-import gigatoken
 import numpy as np
 import pyarrow as pa
 
@@ -31,6 +29,8 @@ def is_supported(definition: Definition) -> bool:
 
 class FastEngine:
     def __init__(self, definition: Definition, stand_ins: list[Json]) -> None:
+        import gigatoken
+
         # gigatoken matches every added token that it is told of, so it is told only of the stand-ins.
         self._tokenizer = gigatoken.Tokenizer.from_json(json.dumps(definition.spec | {"added_tokens": stand_ins}))
         self._definition, self._stand_ins = definition, stand_ins
@@ -39,6 +39,8 @@ class FastEngine:
         return self.encode_bytes(*string_buffers(texts))
 
     def encode_bytes(self, data: np.ndarray, offsets: np.ndarray) -> Rows:
+        import awkward as ak
+
         characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
         strings = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
         encoded = self._tokenizer.encode_batch(ak.Array(strings)).layout
