@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from lmkiln.training.loop import Stopped
@@ -32,3 +34,12 @@ def test_two_ranks_give_one_ranks_run_when_one_has_no_rows(train, train_in_child
     tied = {"model.architecture": "llama", "model.config.tie_word_embeddings": True, "train.optimizer": "adamw"}
     settings = plain_text | tied | {"train.batch_size": 1}
     assert_same_run(train_in_child(settings | {"train.processes": 2, "train.sharding": sharding}), train(settings))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_compiled_ranks_that_recompute_activations_give_one_ranks_run(train, train_in_child, plain_text, sharding):
+    speed = {"processes": 2, "sharding": sharding, "compile": True, "activation_checkpointing": True}
+    together = train_in_child(plain_text | {f"train.{name}": value for name, value in speed.items()})
+    assert_same_run(together, train(plain_text))
