@@ -26,7 +26,6 @@ ONCE = {
     "`train`, 20 steps of the prepared data": "lmkiln train {name}.yaml",
     "`train`, with another seed and so a gate": "lmkiln train {name}.yaml train.seed=1",
     "`sweep` of two runs": "lmkiln sweep {name}.yaml train.lr=0.01,0.02",
-    "`retrain`, for the first time": "lmkiln retrain {name}.yaml",
     "`evaluate`": "lmkiln evaluate {name}@champion {name}.yaml",
     "`generate`": "lmkiln generate {name}@champion",
     "`publish --dry-run`": "lmkiln publish {name}@champion someone/{name} --dry-run --out published-{name}",
