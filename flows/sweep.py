@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect import flow
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 from lmkiln.evaluation.ranking_text import ranking_text
 from lmkiln.flows.graph import Candidate, Prepared, deliver, prepare_tokens, train_candidate
 from lmkiln.flows.reporting import reported
@@ -83,7 +83,7 @@ def _attempt(trial: Trial, data: Prepared, parent: Run) -> Attempt:
         try:
             candidate = _as_child_run(trial, data)
         except KilnError as error:
-            row["error"] = str(error).partition("\n")[0]
+            row["error"] = first_line(error)
             log.warning("This trial failed: %s", row["error"])
             return Attempt(trial, data, stages, None, row)
     row |= {name: candidate.evaluated.evaluation.counts[name] for name in SCORES}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.yaml_text import format_yaml
 from lmkiln.redaction import redacted_values
-from lmkiln.services.addresses import prefect_ui
+from lmkiln.services.addresses import flow_run_page
 from lmkiln.sources.urls import without_secrets
 from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.download import Inputs
@@ -31,7 +31,7 @@ def tagging_runs(tags: dict[str, str]) -> Iterator[None]:
 def describe_run(
     spec: Recipe, inputs: Inputs, tokenizer: Artifact, tokens: Artifact, data_report: str
 ) -> "RunDescription":
-    from lmkiln.tracking.description import REPORT_FILE
+    from lmkiln.tracking.description import RECIPE_FILE, REPORT_FILE
     from lmkiln.tracking.runs import RunDescription
 
     recipe = redacted_values(spec.model_dump(mode="json", exclude_defaults=True))
@@ -45,7 +45,7 @@ def describe_run(
     checksums = {f"checksum.{name}": found.checksum for name, found in inputs_by_name.items() if found}
     counts = {name: tokens.counts[name] for name in ("documents", "train_tokens", "holdout_tokens")}
     sizes = {f"data.{name}": f"{count:,}" for name, count in (counts | {"files": len(inputs.data.files)}).items()}
-    texts = {"recipe.yaml": format_yaml(recipe), REPORT_FILE: data_report}
+    texts = {RECIPE_FILE: format_yaml(recipe), REPORT_FILE: data_report}
     return RunDescription(
         recipe, checksums | sizes | origin_tags() | _more_tags.get({}), texts, _data_sets(spec, inputs)
     )
@@ -64,7 +64,7 @@ def origin_tags() -> dict[str, str]:
 def flow_run_link() -> str:
     from prefect.runtime import flow_run
 
-    return without_secrets(f"{prefect_ui()}/runs/flow-run/{flow_run.id}")
+    return flow_run_page(flow_run.id)
 
 
 def link_from_prefect(link: str) -> None:

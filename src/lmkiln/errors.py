@@ -21,3 +21,7 @@ def did_you_mean(wrong: str, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(wrong.lower(), names, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"The choices are {', '.join(names)}." if names else "There are none to choose from."
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

@@ -8,7 +8,7 @@ import pyarrow as pa
 from lmkiln.corpus.common_text import CommonText
 from lmkiln.corpus.held_out import rows_checksum
 from lmkiln.corpus.holdout_rules import HoldoutRule
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 from lmkiln.evaluation.contender import Contender
 from lmkiln.evaluation.scores import FEWEST_TEXTS, Comparison, NotComparable, Scores, compare
 from lmkiln.store.artifact import Artifact
@@ -56,5 +56,5 @@ def _or_not_comparable(reason: str) -> Iterator[None]:
     except DiskFull:
         raise
     except KilnError as error:
-        cause = str(error).partition("\n")[0][:MOST_CHARACTERS].rstrip(".")
+        cause = first_line(error)[:MOST_CHARACTERS].rstrip(".")
         raise NotComparable(f"{reason} ({cause})") from error

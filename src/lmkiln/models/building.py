@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 from lmkiln.models.configuring import SLSTM_ARCHITECTURE, config_class, slstm_config_class
 from lmkiln.models.trial import is_causal, try_out
 
@@ -51,7 +51,7 @@ def load_model(folder: Path, dropout: float = 0) -> PreTrainedModel:
             output_loading_info=True,
         )
     except (OSError, ValueError) as error:
-        raise KilnError(f"{folder} does not load as a causal language model: {_first_line(error)}") from error
+        raise KilnError(f"{folder} does not load as a causal language model: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):
         raise KilnError(f"{folder} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
     if not is_causal(model):
@@ -65,7 +65,7 @@ def load_config(folder: Path) -> PreTrainedConfig:
             slstm_config_class()
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise KilnError(f"{folder} has no config.json that transformers reads: {_first_line(error)}") from error
+        raise KilnError(f"{folder} has no config.json that transformers reads: {first_line(error)}") from error
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
@@ -86,10 +86,6 @@ def _set_dropout(config: PreTrainedConfig, rate: float, but: dict[str, Any]) -> 
     for name, value in config.to_dict().items():
         if re.search("dropout|pdrop", name) and type(value) in (int, float) and name not in but:
             setattr(config, name, float(rate))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
 
 
 def _one_line(error: Exception) -> str:

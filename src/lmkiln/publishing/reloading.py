@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 from lmkiln.evaluation.reference import Reference
 from lmkiln.models.building import load_model
 from lmkiln.models.loss import row_multiple
@@ -22,7 +22,7 @@ def check_reloaded(folder: Path, reference: Reference, name: str) -> None:
         rows = tokenizer(list(reference.texts), add_special_tokens=False).input_ids
         losses = [_losses(model, ids[: reference.most_tokens]) for ids in rows if len(ids) > 1]
     except Exception as error:  # damaged files fail in any way
-        cause = str(error).partition("\n")[0].replace(str(folder), "it").rstrip(".")
+        cause = first_line(error).replace(str(folder), "it").rstrip(".")
         raise KilnError(f"{name} does not load and run: {cause}. {NOT_SENT}") from error
     if not losses:
         raise KilnError(f"{name} has no tokenizer that encodes text. Save the model's own there. {NOT_SENT}")

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.reader import ReaderError
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
@@ -34,7 +34,7 @@ def parse_yaml(text: str | bytes, place: str) -> Any:
     except Exception as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        problem = getattr(error, "problem", None) or first_line(error)
         cause = f"{problem} does not suit its tag or its place" if isinstance(error, LookupError) else problem
         raise KilnError(f"{place}{line} is not valid YAML: {cause}.") from error
     check_values(value, place)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from lmkiln.errors import KilnError
 from lmkiln.home import home_folder, project_folder
+from lmkiln.sources.urls import without_secrets
 
 HOST = "127.0.0.1"
 DEFAULT_PREFECT_API = f"http://{HOST}:4200/api"
@@ -31,6 +32,10 @@ def prefect_is_external() -> bool:
 
 def prefect_ui() -> str:
     return os.environ.get("PREFECT_UI_URL") or prefect_api().removesuffix("/api")
+
+
+def flow_run_page(run_id: object) -> str:
+    return without_secrets(f"{prefect_ui()}/runs/flow-run/{run_id}")
 
 
 def move_prefect(project: Path, port: int) -> None:

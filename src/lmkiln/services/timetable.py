@@ -7,10 +7,9 @@ from typing import Any
 import httpx
 
 from lmkiln.errors import KilnError
-from lmkiln.services.addresses import prefect_ui
+from lmkiln.services.addresses import flow_run_page
 from lmkiln.services.prefect_http import has_server, prefect_client
 from lmkiln.services.schedules import FLOW, next_tick, retraining_deployments
-from lmkiln.sources.urls import without_secrets
 
 Entry = dict[str, Any]
 OUR_FLOW = {"flows": {"name": {"any_": [FLOW]}}}
@@ -60,7 +59,7 @@ def _result(run: Entry) -> Entry:
         "state": run["state"]["name"],
         "message": run["state"]["message"] or "",
         "time": run["start_time"] or run["expected_start_time"],
-        "url": without_secrets(f"{prefect_ui()}/runs/flow-run/{run['id']}"),
+        "url": flow_run_page(run["id"]),
     }
 
 

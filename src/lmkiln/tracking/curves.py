@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
+from lmkiln.errors import first_line
 from lmkiln.tracking.client import connection
 from lmkiln.tracking.outages import on_the_way_out
 from lmkiln.tracking.runs import log_parameters
@@ -92,7 +93,7 @@ def _keep_sending(curves: Curves, ended: threading.Event) -> None:
             was_failing = False
         except Exception as error:  # whatever it was, the points wait for the next turn
             if not was_failing:
-                log.warning("Training goes on, and its points are kept. %s", str(error).partition("\n")[0])
+                log.warning("Training goes on, and its points are kept. %s", first_line(error))
             was_failing = True
 
 

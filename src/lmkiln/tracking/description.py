@@ -26,6 +26,7 @@ from lmkiln.tracking.runs import set_tags
 
 LABEL_TAG = "lmkiln.label"
 FLOW_RUN_TAG = "prefect.flow_run_url"
+RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "data_report.md"
 PLOT_FILE = "loss.svg"
 SCORE = "holdout_bits_per_byte"

@@ -13,10 +13,10 @@ from lmkiln.publishing.release import SCORE_NAMES, Published, Release
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.tracking.description import RECIPE_FILE
 from lmkiln.tracking.registry import find_registered, model_folder
 
 PUBLISHED_TAG = "lmkiln.published"
-RECIPE_FILE = "recipe.yaml"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from lmkiln.errors import first_line
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.folder import open_store
 
@@ -61,4 +62,4 @@ class Keeper:
         """A bucket that is down costs no training: the next checkpoint tries again."""
         for key in [key for key, upload in self.uploads.items() if upload.done()]:
             if not (upload := self.uploads.pop(key)).cancelled() and (error := upload.exception()):
-                self.note("A checkpoint is only on this machine for now. " + str(error).partition("\n")[0])
+                self.note("A checkpoint is only on this machine for now. " + first_line(error))

@@ -15,7 +15,7 @@ from lmkiln.corpus.readers.records import MOST_ROWS
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Rows
 from lmkiln.corpus.readers.selection import Selection
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, first_line
 
 # Rows may be whole books, and their size is not known before they are read.
 FIRST_ROWS = 64
@@ -116,5 +116,5 @@ def _explaining_damage(entry: Entry, format: str) -> Iterator[None]:
     except MemoryError:
         raise KilnError(f"{entry.name} is damaged, or has a batch too large for memory. Save it again.") from None
     except (pa.ArrowException, ValueError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = first_line(error).rstrip(".")
         raise BrokenFile(entry.name, f"it cannot be read as {format} ({cause})", "Get it again") from None
