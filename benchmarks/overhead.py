@@ -22,7 +22,7 @@ from lmkiln.corpus.tokens import open_tokens
 from lmkiln.lifeline import is_alive
 from lmkiln.services import control
 from lmkiln.services.addresses import free_port
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))
 

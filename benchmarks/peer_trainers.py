@@ -12,7 +12,7 @@ import transformers
 from lmkiln.batching.order import TrainingSet
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.models.building import fit_vocabulary, load_model
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 
 class StepTimer(transformers.TrainerCallback):

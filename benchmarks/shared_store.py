@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import print_setting, print_table, seconds_of
 
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.kept import CHECKPOINT, Keeper, checkpoint_key, remove_checkpoints
 
 MEGABYTES, SMALL_ARTIFACTS = 256, 200

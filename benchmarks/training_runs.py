@@ -20,7 +20,7 @@ from lmkiln.recipe.model import Shape
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.training import Execution, Learning, Training
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.job import Job
 from lmkiln.training.launcher import launch
 

@@ -6,7 +6,7 @@ from prefect import flow
 
 from lmkiln.flows.graph import prepare_tokens
 from lmkiln.flows.reporting import reported
-from lmkiln.flows.summary import Summary, published, summarize_data
+from lmkiln.flows.summary import Summary, shown_in_prefect, summarize_data
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.tasks.stage_task import recording_stages
 
@@ -18,4 +18,4 @@ def prepare_data(recipe: str | list[str], overrides: dict[str, Any] | None = Non
     spec = load_recipe(recipe, overrides)
     with recording_stages() as stages:
         data = prepare_tokens(spec)
-    return published(summarize_data(spec.name, stages, data))
+    return shown_in_prefect(summarize_data(spec.name, stages, data))

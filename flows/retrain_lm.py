@@ -8,7 +8,7 @@ from prefect.states import Completed, State
 from lmkiln.evaluation.summary_text import verdict_line
 from lmkiln.flows.graph import tokens_from, train_model
 from lmkiln.flows.reporting import reported
-from lmkiln.flows.summary import Summary, published, summarize_data, summarize_model, summarize_unchanged
+from lmkiln.flows.summary import Summary, shown_in_prefect, summarize_data, summarize_model, summarize_unchanged
 from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
@@ -40,7 +40,7 @@ def retrain_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None)
     with (ledger := Ledger(spec.name)).noting(), recording_stages() as stages:
         summary = _retrain(spec, stages, ledger)
         summary["pruned"] = prune_registry(spec)
-    return Completed(name=summary["outcome"].title(), message=verdict_line(summary), data=published(summary))
+    return Completed(name=summary["outcome"].title(), message=verdict_line(summary), data=shown_in_prefect(summary))
 
 
 def _retrain(spec: Recipe, stages: Stages, ledger: Ledger) -> Summary:

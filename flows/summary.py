@@ -64,7 +64,7 @@ def summarize_unchanged(name: str, stages: Stages, unchanged: Unchanged, sent: P
     }
 
 
-def published(summary: Summary, in_words: Callable[[Summary], str] = summary_text) -> Summary:
+def shown_in_prefect(summary: Summary, in_words: Callable[[Summary], str] = summary_text) -> Summary:
     """A deployment's run has no caller to print it."""
     log.info("%s", in_words(summary), extra={"only_for_prefect": True})
     create_markdown_artifact(f"```json\n{json.dumps(summary, indent=1)}\n```", key=SUMMARY_ARTIFACT)

@@ -10,7 +10,7 @@ from lmkiln.errors import KilnError, first_line
 from lmkiln.evaluation.ranking_text import ranking_text
 from lmkiln.flows.graph import Candidate, Prepared, deliver, prepare_tokens, train_candidate
 from lmkiln.flows.reporting import reported
-from lmkiln.flows.summary import Summary, published, summarize_data, summarize_model
+from lmkiln.flows.summary import Summary, shown_in_prefect, summarize_data, summarize_model
 from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.grid import Trial, load_trials
 from lmkiln.recipe.model import Shape
@@ -65,7 +65,7 @@ def sweep(recipe: str | list[str], grid: dict[str, list[Any]], overrides: dict[s
         log_ranking(parent, rows, trained.registered.outcome, trained.registered.verdict)
     winner = summarize_data(name, preparation | best.stages | delivery, best.data) | summarize_model(trained)
     link = {"mlflow_run_id": parent.info.run_id, "mlflow_url": run_link(parent)}
-    return published({"name": name, **link, "trials": rows, "best": winner}, ranking_text)
+    return shown_in_prefect({"name": name, **link, "trials": rows, "best": winner}, ranking_text)
 
 
 def _prepare(trials: list[Trial]) -> list[Prepared]:

@@ -6,7 +6,7 @@ from prefect import flow
 
 from lmkiln.flows.graph import prepare_tokens, train_model
 from lmkiln.flows.reporting import reported
-from lmkiln.flows.summary import Summary, published, summarize_data, summarize_model
+from lmkiln.flows.summary import Summary, shown_in_prefect, summarize_data, summarize_model
 from lmkiln.flows.ways_out import offering_other_data
 from lmkiln.models.checking import check_architecture
 from lmkiln.recipe.loading import load_recipe
@@ -32,8 +32,8 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
         if not is_first:
             data = prepare_tokens(spec)
             assist(data.tokens, data.tokenizer, data.inputs, spec)
-            return published(summarize_data(spec.name, stages, data))
+            return shown_in_prefect(summarize_data(spec.name, stages, data))
         check_publishing(spec.publish)
         data = prepare_tokens(spec)
         trained = train_model(spec, data)
-    return published(summarize_data(spec.name, stages, data) | summarize_model(trained))
+    return shown_in_prefect(summarize_data(spec.name, stages, data) | summarize_model(trained))

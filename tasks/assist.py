@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from lmkiln.recipe.model import Shape
 from lmkiln.recipe.schema import Recipe
-from lmkiln.recipe.training import Execution, Learning
+from lmkiln.recipe.training import Execution
 from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.stage_task import stage_task
-from lmkiln.training.stage import Surroundings, assist_training, trained_weights
+from lmkiln.training.stage import Surroundings, TrainingInputs, assist_training
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class Assisted:
 
 @stage_task("train", lambda result: f"{result.steps:,} steps; the first host evaluates and registers the model")
 def assist(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe) -> Assisted:
-    hashed = (tokens, tokenizer, inputs.model, spec.model.part(Shape), spec.train.part(Learning))
-    around = Surroundings(trained_weights.key(*hashed), spec.train.part(Execution), spec.sampling, lambda event: None)
-    counts, cached = assist_training(*hashed, around)
+    around = Surroundings(spec.train.part(Execution), spec.sampling, lambda event: None)
+    counts, cached = assist_training(TrainingInputs.of(tokens, tokenizer, inputs.model, spec), around)
     return Assisted(counts["steps"], cached)

@@ -15,7 +15,7 @@ WAY_OUT = "Finished shards are kept, so run again; or set data.cluster=null to w
 SENT_AT_ONCE = 256
 
 
-def fanning_out(address: str | None) -> AbstractContextManager[None]:
+def fanning_out(address: str | None) -> AbstractContextManager[object]:
     """The cluster is called on only if a shard has to be built."""
     from lmkiln.corpus.fan_out import using_cluster
 

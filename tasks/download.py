@@ -13,6 +13,7 @@ from lmkiln.sources.repos import Repo, resolve_repo
 from lmkiln.sources.resolving import resolve_source
 from lmkiln.sources.source import Source
 from lmkiln.tasks.stage_task import stage_task
+from lmkiln.wording import counted
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,7 @@ class Inputs:
 
 
 def _describe(inputs: Inputs) -> str:
-    count = len(inputs.data.files)
-    return f"{count:,} file{'s' * (count != 1)}, {decimal(inputs.data.size)}"
+    return f"{counted(len(inputs.data.files), 'file')}, {decimal(inputs.data.size)}"
 
 
 @stage_task("download", _describe)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from lmkiln.corpus.held_out import HeldOut
-from lmkiln.evaluation.stage import bits_line, evaluated
+from lmkiln.evaluation.lines import bits_line
+from lmkiln.evaluation.stage import evaluated
 from lmkiln.models.export import exported_model
 from lmkiln.recipe.schema import Recipe
 from lmkiln.store.artifact import Artifact

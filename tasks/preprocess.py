@@ -6,11 +6,12 @@ from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.stage_task import stage_task
+from lmkiln.wording import counted
 
 
 def _describe(documents: Artifact) -> str:
     kept, dropped = documents.counts["documents"], documents.counts["documents_in"] - documents.counts["documents"]
-    return f"{kept:,} document{'s' * (kept != 1)}" + (f", {dropped:,} dropped" if dropped else "")
+    return counted(kept, "document") + (f", {dropped:,} dropped" if dropped else "")
 
 
 @stage_task("preprocess", _describe)

@@ -3,7 +3,7 @@
 from lmkiln.errors import KilnError
 from lmkiln.publishing.release import Published
 from lmkiln.recipe.publishing import Publishing
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import WouldBuild, is_looking_only
 from lmkiln.tasks.stage_task import stage_task
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from lmkiln.errors import KilnError
 from lmkiln.publishing.release import Release
-from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.loading import load_settings
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.tasks.named_model import name_and_label
 from lmkiln.tasks.publish import last_settings, publish_champion
 
 
@@ -15,14 +15,14 @@ def publish_model(model: str, repo: str, stated: dict[str, Any], dry_run: bool, 
     if out and not dry_run:
         raise KilnError("--out names the folder of a dry run. Add --dry-run, or leave it out.")
     stated = {key: value for key, value in stated.items() if value is not None} | {"repo": repo}
-    settings = _checked(stated)
+    settings = load_settings({"publish": stated}).publish
     from lmkiln.publishing.dry_run import write_folder
     from lmkiln.publishing.upload import upload
 
-    name, at, label = model.partition("@")
-    if at and not Path(model).exists():
+    if registered := name_and_label(model):
+        name, label = registered
         release = _registered(name, label)
-        settings = _checked(_card_settings(name, release) | stated)
+        settings = load_settings({"publish": _card_settings(name, release) | stated}).publish
         if label == "champion" and not dry_run:
             return publish_champion(name, settings).summary()
     elif "/" not in model and not Path(model).exists():
@@ -47,8 +47,3 @@ def _card_settings(name: str, release: Release) -> dict[str, Any]:
     """The card reads as it last did, or as the recipe says. Consent to go public is never inherited."""
     known = last_settings(name).model_dump(exclude_defaults=True) or release.recipe.get("publish", {})
     return known | {"private": True}
-
-
-def _checked(settings: dict[str, Any]) -> Publishing:
-    """As part of a recipe, for its error messages."""
-    return load_recipe([], {"name": "publish", "data.source": "builtin://captions", "publish": settings}).publish

@@ -7,7 +7,7 @@ from lmkiln.errors import KilnError
 from lmkiln.recipe.schema import Recipe
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import WouldBuild, is_looking_only
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.evaluate import Evaluated

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lmkiln.scopes import scoped
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.stage import is_looking_only
 
@@ -26,8 +27,7 @@ tracked: ContextVar[Tracked] = ContextVar("tracked")
 @contextmanager
 def tracked_run() -> Iterator[None]:
     """The run that `train` opens within this block ends as the block does, so it covers the evaluation too."""
-    with ExitStack() as endings:
-        endings.callback(tracked.reset, tracked.set(Tracked(endings)))
+    with ExitStack() as endings, scoped(tracked, Tracked(endings)):
         yield
 
 

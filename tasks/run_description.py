@@ -1,15 +1,14 @@
 """What MLflow is told of a run before it trains, and the links between the two UIs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.yaml_text import format_yaml
-from lmkiln.redaction import redacted_values
+from lmkiln.redaction import redacted_values, without_secrets
+from lmkiln.scopes import scoped
 from lmkiln.services.addresses import flow_run_page
-from lmkiln.sources.urls import without_secrets
 from lmkiln.store.artifact import Artifact
 from lmkiln.tasks.download import Inputs
 
@@ -19,13 +18,8 @@ if TYPE_CHECKING:
 _more_tags: ContextVar[dict[str, str]] = ContextVar("more_tags")
 
 
-@contextmanager
-def tagging_runs(tags: dict[str, str]) -> Iterator[None]:
-    token = _more_tags.set(tags)
-    try:
-        yield
-    finally:
-        _more_tags.reset(token)
+def tagging_runs(tags: dict[str, str]) -> AbstractContextManager[object]:
+    return scoped(_more_tags, tags)
 
 
 def describe_run(

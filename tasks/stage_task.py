@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from lmkiln.redaction import redacted
-from lmkiln.store.folder import open_store
+from lmkiln.scopes import scoped
+from lmkiln.store.opening import open_store
 from lmkiln.store.room import needing_room
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
@@ -34,14 +35,8 @@ class Unbuilt:
         return self
 
 
-@contextmanager
-def recording_stages() -> Iterator[Stages]:
-    stages: Stages = {}
-    token = _walk.set(stages)
-    try:
-        yield stages
-    finally:
-        _walk.reset(token)
+def recording_stages() -> AbstractContextManager[Stages]:
+    return scoped(_walk, {})
 
 
 def stage_task(name: str, describe: Callable[[Any], str]) -> Callable[[Callable[P, R]], Callable[P, R]]:

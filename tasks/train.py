@@ -2,13 +2,11 @@
 
 import logging
 
-from lmkiln.progress import spoken_duration
-from lmkiln.recipe.model import Shape
 from lmkiln.recipe.schema import Recipe
-from lmkiln.recipe.training import Execution, Learning
+from lmkiln.recipe.training import Execution
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import is_looking_only
 from lmkiln.tasks.download import Inputs
 from lmkiln.tasks.review import tracked
@@ -16,7 +14,8 @@ from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.launcher import Listener
-from lmkiln.training.stage import Surroundings, trained_weights
+from lmkiln.training.stage import Surroundings, TrainingInputs, trained_weights
+from lmkiln.wording import spoken_duration
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +29,11 @@ def _describe(weights: Artifact) -> str:
 
 @stage_task("train", _describe)
 def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, data_report: str) -> Artifact:
-    hashed = (tokens, tokenizer, inputs.model, spec.model.part(Shape), spec.train.part(Learning))
-    key = trained_weights.key(*hashed)
+    hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec)
+    key = hashed.key
 
     def build(listen: Listener) -> Artifact:
-        return trained_weights(*hashed, Unhashed(Surroundings(key, spec.train.part(Execution), spec.sampling, listen)))
+        return trained_weights(*hashed, Unhashed(Surroundings(spec.train.part(Execution), spec.sampling, listen)))
 
     if is_looking_only():
         return build(print)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkiln.errors import KilnError
-from lmkiln.redaction import redacted, redacted_values, redacting_logs
+from lmkiln.redaction import redacted, redacted_values, redacting_logs, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -59,3 +59,15 @@ def test_an_error_that_quotes_a_huge_or_undecodable_text_can_still_be_shown_and_
     assert text.encode().startswith(b"a.txt\\udcff has xxx")
     assert text.endswith("xxx in it.\nThe way out.")
     assert len(text) < 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://me:p@ss@host/a.txt?sig=1#key failed", "https://host/a.txt failed"),
+        ("zip://a/b.json::https://me:pass@host/a.zip?sig=1", "zip://a/b.json::https://host/a.zip"),
+        ("hf://me/repo@v1/a.txt", "hf://me/repo@v1/a.txt"),
+    ],
+)
+def test_logins_and_queries_are_left_out(text, shown):
+    assert without_secrets(text) == shown

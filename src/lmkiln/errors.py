@@ -1,9 +1,10 @@
 """The error for whatever a user can put right."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from lmkiln.redaction import redacted
+from lmkiln.redaction import redacted, without_secrets
 
 
 class KilnError(Exception):
@@ -25,3 +26,11 @@ def did_you_mean(wrong: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
+
+
+def root_cause(error: BaseException) -> str:
+    """The innermost error is the one that says what happened. The outer ones repeat the request."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"\?\S+", "", without_secrets(str(cause))).partition("\n")[0].rstrip(".")

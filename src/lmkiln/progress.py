@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from lmkiln.wording import spoken_duration
+
 Display = Callable[["Progress"], None]
 _displays: list[Display] = []
 
@@ -76,10 +78,3 @@ def throttled(display: Display, first_after: float, every: float) -> Display:
             display(work)
 
     return show
-
-
-def spoken_duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"

@@ -11,7 +11,8 @@ HIDDEN = "***"
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSPHRASE|KEY|KEY_ID|AUTH_STRING)$", re.IGNORECASE)
 # A shorter value is a word or a number, and would be found in innocent text.
 SHORTEST_SECRET = 8
-LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+AFTER_PATH = re.compile(r"(://[^?#\s]*)\S*")
 # A query after a path, which some libraries log with no host. After a # it is none: MLflow's pages keep settings there.
 QUERY = re.compile(r"""(?<![^\s"'<>])((?=[^\s"'<>?#]*/)[^\s"'<>?#]*+\?)[^\s"'<>#=]*=[^\s"'<>#]*""")
 
@@ -21,7 +22,12 @@ def redacted(text: str) -> str:
     values = {value for name, value in os.environ.items() if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET}
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
-    return QUERY.sub(rf"\1{HIDDEN}", LOGIN.sub(HIDDEN, text))
+    return QUERY.sub(rf"\1{HIDDEN}", LOGIN.sub(f"{HIDDEN}@", text))
+
+
+def without_secrets(text: str) -> str:
+    """For a URL that is still to serve as a name or a link: its login and its query are left out, and not marked."""
+    return AFTER_PATH.sub(r"\1", LOGIN.sub("", text))
 
 
 def redacted_values(value: Any) -> Any:

@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 from lmkiln.cli.cache import app
 from lmkiln.store import checksums
-from lmkiln.store.folder import open_store, using_store
+from lmkiln.store.opening import open_store, using_store
 from lmkiln.store.pruning import plan_pruning, prune
 
 # Each artifact is named by one hex digit. A run builds them and exits, as only then is nothing in use.
 HISTORY = """
 from lmkiln.store.artifact import STANDS_FOR, Composite
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 def make(stage, digit, inputs={}, parts=(), counts={}, step=""):
     write = lambda out: ((out / "data").write_text(digit * 200_000), Composite(counts, parts))[1]
@@ -59,7 +59,7 @@ def held():
 @contextmanager
 def run_that_uses(stage, digit):
     find = f"open_store().find({stage!r}, {digit * 32!r})"
-    script = f"from lmkiln.store.folder import open_store; {find}; print(flush=True); input()"
+    script = f"from lmkiln.store.opening import open_store; {find}; print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         yield

@@ -21,7 +21,7 @@ from lmkiln.corpus.tokenizing import tokenize_shard
 from lmkiln.errors import KilnError
 from lmkiln.services.addresses import free_port
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.tasks.cluster import fanning_out
 from lmkiln.tokenizer.stages import imported_tokenizer
 from tests.s3_stand_in import bucket, s3  # noqa: F401 (fixtures)

@@ -5,7 +5,7 @@ import pytest
 
 from lmkiln.corpus.fan_out import batch_done, map_shards
 from lmkiln.progress import showing_progress
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import stage
 
 

@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-from lmkiln.store.folder import open_store
 from lmkiln.store.ledger import Ledger
+from lmkiln.store.opening import open_store
 
 # Each run is a process of its own, since whatever a living one has used is spared.
 RUN = """

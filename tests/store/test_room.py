@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.room import DiskFull
 
 KEY, MEGABYTE = "a" * 32, 1 << 20
@@ -14,7 +14,7 @@ ON_A_SMALL_DISK = """
 mount -t tmpfs -o size=2m none "$LMKILN_HOME"
 build() { "$0" -c "
 import sys
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 open_store().find_or_build('made', '$1' * 32, {}, lambda out: {'bytes': (out / 'file').write_bytes(bytes(1_200_000))})
 " 2>&1 | tail -2; }
 lmkiln() { "$0" -c "from lmkiln.cli.cache import app; app()" "$@"; }

@@ -12,10 +12,12 @@ from lmkiln.cli.cache import app
 from lmkiln.errors import KilnError
 from lmkiln.store import inventory, pruning
 from lmkiln.store.artifact import Composite
-from lmkiln.store.folder import noting_use, open_store, using_store
+from lmkiln.store.bucket import Bucket
+from lmkiln.store.folder import noting_use
 from lmkiln.store.manifests import manifest_bytes
-from lmkiln.store.s3 import PIECE_BYTES, StoreUnavailable
-from lmkiln.store.shared import shared_store
+from lmkiln.store.opening import open_store, using_store
+from lmkiln.store.s3 import PIECE_BYTES, Objects, StoreUnavailable
+from lmkiln.store.shared import SharedStore
 from tests.s3_stand_in import CUT, DROP, LOSE_REPLY
 
 KEY, PARTS = "a" * 32, ("b" * 32, "c" * 32)
@@ -26,7 +28,7 @@ FILES = {"empty": b"", "deep/er [1]*.txt": b"text", "weights": random.Random(0).
 def machine(bucket, tmp_path, monkeypatch):
     """Each name is a machine with a copy of its own."""
     monkeypatch.setenv("LMKILN_STORE", url := f"s3://{bucket.name}/team/store")
-    return lambda name: shared_store(url, tmp_path / name)
+    return lambda name: SharedStore(tmp_path / name, Bucket(Objects(url)))
 
 
 def make(store, files=FILES, key=KEY, stage="made", before=lambda: None):

@@ -10,8 +10,9 @@ import pytest
 
 from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Composite
-from lmkiln.store.folder import Store, open_store
+from lmkiln.store.folder import Store
 from lmkiln.store.keys import Unhashed
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import WouldBuild, looking_only, stage
 
 
@@ -117,7 +118,7 @@ def test_a_failed_build_leaves_nothing():
 
 def test_a_killed_writer_leaves_no_lock_and_no_artifact():
     script = (
-        "import os; from lmkiln.store.folder import open_store\n"
+        "import os; from lmkiln.store.opening import open_store\n"
         "open_store().find_or_build('s', 'k', {}, lambda out: ((out / 'half').touch(), os._exit(9)))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9

@@ -9,7 +9,7 @@ CUDA = {"train.device": "cuda", "train.steps": 12}
 NO_SYNC = """
 import sys, torch
 from lmkiln.corpus.tokens import open_tokens
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.job import Job
 from lmkiln.training.planning import make_plan

@@ -9,7 +9,7 @@ from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.evaluation.holdout import held_out_text
 from lmkiln.models.building import fit_vocabulary, load_model
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.loop import Stopped
 
 OLD_TOKENS = 400

@@ -6,7 +6,7 @@ import pytest
 from lmkiln.errors import KilnError
 from lmkiln.recipe.training import Execution
 from lmkiln.services.addresses import free_port
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training import hosts
 from lmkiln.training.hosts import first_host, wait_for_first_host
 from lmkiln.training.loop import Stopped

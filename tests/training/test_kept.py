@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training import kept
 from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.loop import Stopped

@@ -12,7 +12,7 @@ import torch
 
 from lmkiln.errors import KilnError
 from lmkiln.lifeline import is_alive
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.kept import checkpoint_keys
 from lmkiln.training.loop import Stopped
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training import muon
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.kept import checkpoint_keys

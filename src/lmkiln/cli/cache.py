@@ -11,11 +11,12 @@ from rich.filesize import decimal
 
 from lmkiln.cli.output import JsonOption, print_json
 from lmkiln.errors import KilnError, did_you_mean
-from lmkiln.progress import progress, spoken_duration
-from lmkiln.store.folder import open_store
+from lmkiln.progress import progress
 from lmkiln.store.inventory import Holding, damage, holdings
+from lmkiln.store.opening import open_store
 from lmkiln.store.pruning import RESUMABLE, TRAINED, Pruning, plan_pruning, prune
 from lmkiln.store.shared import SECONDS_IN_A_DAY
+from lmkiln.wording import counted, spoken_duration
 
 app = typer.Typer(help="List, verify and prune the artifact store.", no_args_is_help=True)
 WAYS_TO_TAKE = {RESUMABLE: " (--abandon gives those runs up)", TRAINED: " (--stage train takes them)"}
@@ -129,4 +130,4 @@ def _size(everything: Iterable[Holding]) -> int:
 
 
 def _amount(everything: list[Holding]) -> str:
-    return f"{len(everything):,} artifact{'s' * (len(everything) != 1)}, {decimal(_size(everything))}"
+    return f"{counted(len(everything), 'artifact')}, {decimal(_size(everything))}"

@@ -6,6 +6,7 @@ import typer
 
 from lmkiln import api
 from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
+from lmkiln.evaluation.lines import bits_line
 
 
 def evaluate(
@@ -17,8 +18,6 @@ def evaluate(
     from lmkiln.recipe.loading import split_arguments
 
     scores = api.evaluate(model, *split_arguments(arguments))
-    from lmkiln.evaluation.stage import bits_line
-
     if as_json:
         print_json(scores)
     else:

@@ -2,13 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lmkiln import api
 from lmkiln.cli.output import JsonOption, print_json
 from lmkiln.errors import KilnError
+from lmkiln.evaluation.lines import sample_line
 from lmkiln.printable import printable
 
 
@@ -54,7 +55,7 @@ def generate(
         if as_json:
             print_json(sample)
         else:
-            screen.finish(_labelled(sample) if all_levels and len(samples) > 1 else sample["text"])
+            screen.finish(sample_line(sample) if all_levels and len(samples) > 1 else sample["text"])
 
 
 class _Screen:
@@ -74,12 +75,6 @@ class _Screen:
     def _print(self, text: str) -> None:
         print(printable(text[self.shown :], kept="\n\t"), end="", flush=True)
         self.shown = max(self.shown, len(text))
-
-
-def _labelled(sample: dict[str, Any]) -> str:
-    from lmkiln.evaluation.stage import sample_line
-
-    return sample_line(sample)
 
 
 def _read_prompts(path: Path) -> list[str]:

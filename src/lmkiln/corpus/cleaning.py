@@ -12,10 +12,11 @@ from lmkiln.corpus.cleaners import CLEANERS
 from lmkiln.corpus.messages import chats_from, count_by_chat, dialogues, turns_of
 from lmkiln.corpus.own_cleaner import OwnCleaner, TextFunction, describe_failure, find_own_cleaner
 from lmkiln.corpus.readers.reading import Rows
-from lmkiln.corpus.tally import add_counts, drop_counts, excerpt
+from lmkiln.corpus.tally import add_counts, drop_counts
 from lmkiln.errors import KilnError
 from lmkiln.recipe.preparation import Preparation
 from lmkiln.store.artifact import Counts
+from lmkiln.wording import excerpt
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Cleaned:
 
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         def describe(index: int) -> str:
-            return f"{self.place(index)}: {excerpt(self.rows.text[self.indices[index]].as_py())}"
+            return f"{self.place(index)}: {excerpt(self.rows.text[self.indices[index]].as_py() or '')}"
 
         add_counts(self.counts, drop_counts(reason, np.flatnonzero(unwanted & self.opens), describe))
         self.text, self.indices = keep_rows(self.text, ~unwanted), self.indices[~unwanted]

@@ -12,7 +12,7 @@ from lmkiln.corpus.documents import column_field, on_side, read_documents
 from lmkiln.errors import KilnError
 from lmkiln.recipe.prompt import MOST_FOUND_LEVELS, Condition
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 # The level of a held-out row whose category no training row has.
 UNSEEN = -1

@@ -13,8 +13,9 @@ from lmkiln.corpus.holdout import SIDES, Side
 from lmkiln.corpus.matching import find_duplicates
 from lmkiln.corpus.signatures import SIGNATURE, SIGNATURES_FILE, SPAN, SPANS_FILE, sign_shard
 from lmkiln.corpus.splitting import Needs
-from lmkiln.corpus.tally import EXAMPLES_KEPT, add_counts, excerpt
+from lmkiln.corpus.tally import EXAMPLES_KEPT, add_counts
 from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.wording import excerpt
 
 READ_AT_ONCE = 1 << 16
 

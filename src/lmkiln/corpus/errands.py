@@ -11,7 +11,8 @@ from typing import Any
 from lmkiln.errors import KilnError
 from lmkiln.sources.source import SourceFile
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import Store, open_store, using_store
+from lmkiln.store.folder import Store
+from lmkiln.store.opening import open_store, using_store
 from lmkiln.store.stage import Stage
 
 SHARE = "Mount it there at the same path, or keep the data and LMKILN_STORE in S3."

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
@@ -12,8 +12,9 @@ from typing import Any
 from lmkiln.corpus.errands import Errand, pack_errand
 from lmkiln.lifeline import exit_with_owner
 from lmkiln.progress import progress
+from lmkiln.scopes import scoped
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import Stage
 
 # Each holds a few batches in memory, and more of them only wait for the disk.
@@ -37,13 +38,8 @@ _meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
 _cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
 
 
-@contextmanager
-def using_cluster(cluster: Cluster | None) -> Iterator[None]:
-    token = _cluster.set(cluster)
-    try:
-        yield
-    finally:
-        _cluster.reset(token)
+def using_cluster(cluster: Cluster | None) -> AbstractContextManager[object]:
+    return scoped(_cluster, cluster)
 
 
 def map_shards(stage: Stage, calls: Sequence[tuple[Any, ...]], title: str, runs_python: bool = False) -> list[Artifact]:

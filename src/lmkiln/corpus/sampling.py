@@ -52,9 +52,8 @@ def _parts_to_read(documents: Artifact, side: Side, max_bytes: int, seed: int) -
     drawn = sorted(range(len(parts)), key=lambda number: value_checksum([seed, parts[number].shard.checksum]))
     sizes = np.cumsum([parts[number].shard.counts["sides"][f"{side}_bytes"] for number in drawn])
     count = max(FEWEST_SHARDS, int(np.searchsorted(sizes, FEWEST_SAMPLES * max_bytes)) + 1)
-    return [parts[number] for number in sorted(drawn[:count])], sizes[count - 1] / sizes[-1] if count < len(
-        parts
-    ) else 1
+    share = sizes[count - 1] / sizes[-1] if count < len(parts) else 1
+    return [parts[number] for number in sorted(drawn[:count])], share
 
 
 def _in_passages(texts: pa.Array, hashes: np.ndarray) -> tuple[pa.Array, np.ndarray]:

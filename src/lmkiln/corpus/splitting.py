@@ -14,9 +14,8 @@ from lmkiln.corpus.documents import column_field, run_starts
 from lmkiln.corpus.holdout import Side, content_hashes, holdout_draws
 from lmkiln.corpus.messages import MESSAGES, transcripts
 from lmkiln.corpus.passages import cut_passages
-from lmkiln.corpus.tally import excerpt
 from lmkiln.errors import KilnError
-from lmkiln.sources.source import listed
+from lmkiln.wording import excerpt, listed
 
 # How much of an unfinished document waits for the next rows, at most.
 MAX_CARRIED_BYTES = 2 << 20

@@ -14,10 +14,11 @@ from lmkiln.corpus.documents import document_starts, on_side
 from lmkiln.corpus.examples import Examples
 from lmkiln.corpus.framing import Framing
 from lmkiln.corpus.holdout import SIDES
-from lmkiln.corpus.tally import LAST_LENGTH_BUCKET, drop_counts, excerpt
+from lmkiln.corpus.tally import LAST_LENGTH_BUCKET, drop_counts
 from lmkiln.recipe.tokenizer import SPECIAL_SPELLING
 from lmkiln.store.artifact import Counts
 from lmkiln.tokenizer.encoder import Encoder
+from lmkiln.wording import excerpt
 
 
 def describe_batch(

@@ -1,14 +1,12 @@
 """Counts that add up over batches and shards."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from lmkiln.store.artifact import Counts
 
 EXAMPLES_KEPT = 3
-EXCERPT_CHARS = 60
 # Bucket n of the length histogram holds lengths from 2**n up to twice that. The last one is open.
 LAST_LENGTH_BUCKET = 18
 
@@ -40,8 +38,3 @@ def drop_counts(reason: str, rows: np.ndarray, describe: Callable[[int], str]) -
 def describe_drops(counts: Counts) -> list[str]:
     drops = counts.get("dropped", {}).items()
     return [f"Dropped {drop['count']:,} ({reason}), such as {drop['examples'][0]}" for reason, drop in drops]
-
-
-def excerpt(text: Any) -> str:
-    whole = str(text or "")
-    return repr(whole[:EXCERPT_CHARS] + ("..." if len(whole) > EXCERPT_CHARS else ""))

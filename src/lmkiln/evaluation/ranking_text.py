@@ -5,8 +5,8 @@ from typing import Any
 from lmkiln.columns import columns
 from lmkiln.evaluation.summary_text import summary_text
 from lmkiln.printable import printable
-from lmkiln.progress import spoken_duration
 from lmkiln.recipe.grid import spelled
+from lmkiln.wording import spoken_duration
 
 
 def ranking_text(sweep: dict[str, Any]) -> str:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 SAMPLES_FILE = "samples.json"
 ROWS_FOR_CONDITIONS = 128
-PROMPT_CHARACTERS_SHOWN = 100
 
 
 @stage("evaluate", version=2)
@@ -42,24 +41,3 @@ def evaluated(model: Artifact, held_out: "HeldOut", tokens: Artifact, device: Un
 def read_samples(evaluation: Artifact) -> list[dict[str, Any]]:
     """Each has the `conditions` that it was asked for, and its `text`; some have the prompt that it came `after`."""
     return json.loads((evaluation.path / SAMPLES_FILE).read_bytes())
-
-
-def bits_line(scores: dict[str, Any]) -> str:
-    share = scores["lost_bytes"] / scores["scored_bytes"]
-    lost = f" (the tokenizer loses {share:.2%} of the bytes, which count 8 bits each)" if share else ""
-    return f"{scores['holdout_bits_per_byte']:.4f} bits per byte{lost}"
-
-
-def sample_line(sample: dict[str, Any]) -> str:
-    conditions = " ".join(f"{name}={level}" for name, level in sample["conditions"].items())
-    return (
-        f"{conditions}: {sample['text']}"
-        if conditions
-        else sample.get("after", "")[-PROMPT_CHARACTERS_SHOWN:] + sample["text"]
-    )
-
-
-def condition_line(name: str, scores: dict[str, Any]) -> str:
-    verdict = "works" if scores["works"] else "shows no clear effect"
-    losses = f"{scores['true_level_loss']:.4f} under the true level, {scores['other_levels_loss']:.4f} under the others"
-    return f"Condition {name} {verdict}: held-out loss {losses}"

@@ -3,8 +3,9 @@
 import shlex
 from typing import Any
 
-from lmkiln.evaluation.stage import condition_line, sample_line
+from lmkiln.evaluation.lines import condition_line, evenly_spread, sample_line
 from lmkiln.printable import printable
+from lmkiln.wording import counted
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 240
@@ -13,18 +14,18 @@ Summary = dict[str, Any]
 
 def summary_text(summary: Summary) -> str:
     if "outcome" not in summary:
-        sizes = "{documents:,} documents: {train_tokens:,} tokens to train on, {holdout_tokens:,} held out"
-        return f"{sizes.format(**summary['data'])}\nTokenizer: {summary['tokenizer_dir']}"
+        sizes = "{train_tokens:,} tokens to train on, {holdout_tokens:,} held out".format(**summary["data"])
+        return f"{counted(summary['data']['documents'], 'document')}: {sizes}\nTokenizer: {summary['tokenizer_dir']}"
     links = [
         f"MLflow: {summary['mlflow_url']}",
         *([f"Hub:    {sent['url']}"] if (sent := summary["published"]) else []),
     ]
     if summary["outcome"] == "unchanged":
         return "\n".join([verdict_line(summary), *links])
-    metrics = summary["metrics"]
+    metrics, shown = summary["metrics"], evenly_spread(summary["samples"], SAMPLES_SHOWN)
     lines = [
         "Samples:",
-        *(f"  {printable(sample_line(sample)[:SAMPLE_CHARACTERS])}" for sample in _spread(summary["samples"])),
+        *(f"  {printable(sample_line(sample)[:SAMPLE_CHARACTERS])}" for sample in shown),
         f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         verdict_line(summary),
@@ -42,11 +43,6 @@ def verdict_line(summary: Summary) -> str:
         return f"Unchanged: this data and this recipe have had their verdict.{standing}"
     is_as_judged = summary["promoted"] == (outcome == "promoted")
     return f"Version {summary['model_version']} was {outcome}. {summary['verdict']}{'' if is_as_judged else standing}"
-
-
-def _spread(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    numbers = {number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN)}
-    return [sample for number, sample in enumerate(samples) if number in numbers]
 
 
 def _generate_command(summary: Summary) -> str:

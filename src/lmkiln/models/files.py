@@ -6,7 +6,7 @@ from pathlib import Path
 from lmkiln.corpus.framing import FRAMING_FILE
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import Repo
-from lmkiln.sources.source import listed
+from lmkiln.wording import listed
 
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")

@@ -18,7 +18,7 @@ from lmkiln.recipe.loading import Overrides, RecipeNames, load_recipe
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.redaction import redacted_values
 from lmkiln.store.artifact import Counts
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 # Fine-tuning GPT-2 takes about this, with its checkpoints and registered copy.
 LITTLE_ROOM = 5e9

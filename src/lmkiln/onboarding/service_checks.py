@@ -7,13 +7,13 @@ from pathlib import Path
 
 import requests
 
+from lmkiln.errors import root_cause
 from lmkiln.home import project_folder
 from lmkiln.onboarding.finding import Finding
 from lmkiln.services import addresses, control
 from lmkiln.services.credentials import differing_credentials
 from lmkiln.services.worker import WORKER
 from lmkiln.sources.hub import ANSWER_WITHIN_SECONDS
-from lmkiln.sources.urls import root_cause
 
 VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 

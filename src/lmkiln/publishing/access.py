@@ -5,11 +5,10 @@ from contextlib import contextmanager
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData, ModelInfo, errors, get_token
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, root_cause
 from lmkiln.recipe.publishing import Publishing
-from lmkiln.redaction import redacting_logs
+from lmkiln.redaction import redacting_logs, without_secrets
 from lmkiln.sources.hub import LOG_IN, limit_waiting, repo_listing, unreachable_errors
-from lmkiln.sources.urls import root_cause, without_secrets
 
 AGAIN = "The repo holds a whole model, or none yet. The same command, or the next run, finishes the job."
 

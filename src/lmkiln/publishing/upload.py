@@ -11,12 +11,12 @@ from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, root_cause
 from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
 from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
 from lmkiln.recipe.publishing import Publishing
+from lmkiln.redaction import without_secrets
 from lmkiln.sources.hub import repo_listing
-from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import file_checksums, value_checksum
 
 Files = dict[str, Path]

@@ -44,10 +44,14 @@ def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Rec
         raise KilnError(describe_mistakes(error, place_of)) from None
 
 
+def load_settings(settings: Overrides) -> Recipe:
+    """For a command that takes some keys without a recipe. They are checked as part of one, for its error messages."""
+    return load_recipe([], {"name": "settings", "data.source": "builtin://captions", **settings})
+
+
 def changed_sampling(sampling: Sampling, changes: Overrides) -> Sampling:
-    """Checked as part of a recipe, for its error messages."""
     values = sampling.model_dump() | {key: value for key, value in changes.items() if value is not None}
-    return load_recipe([], {"name": "sampling", "data.source": "builtin://captions", "sampling": values}).sampling
+    return load_settings({"sampling": values}).sampling
 
 
 def recipe_list(recipes: RecipeNames) -> list[str]:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from lmkiln.errors import KilnError
 from lmkiln.home import home_folder, project_folder
-from lmkiln.sources.urls import without_secrets
+from lmkiln.redaction import without_secrets
 
 HOST = "127.0.0.1"
 DEFAULT_PREFECT_API = f"http://{HOST}:4200/api"

@@ -10,6 +10,7 @@ from filelock import FileLock
 from lmkiln.env_file import load_env_file
 from lmkiln.errors import KilnError
 from lmkiln.home import project_folder
+from lmkiln.redaction import without_secrets
 from lmkiln.services import addresses, mlflow_server, prefect_server, worker
 from lmkiln.services.credentials import differing_credentials
 from lmkiln.services.mlflow_server import MLFLOW
@@ -17,7 +18,6 @@ from lmkiln.services.prefect_server import PREFECT
 from lmkiln.services.processes import Service
 from lmkiln.services.run_records import settle_lost_runs
 from lmkiln.services.worker import WORKER
-from lmkiln.sources.urls import without_secrets
 
 log = logging.getLogger(__name__)
 Status = dict[str, dict[str, Any]]

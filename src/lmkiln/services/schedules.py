@@ -15,6 +15,7 @@ from filelock import FileLock
 from ruamel.yaml import YAML
 from ruamel.yaml.util import load_yaml_guess_indent
 
+from lmkiln.drafts import replace_text
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.redaction import redacted
@@ -119,10 +120,7 @@ def _editing(path: Path) -> Iterator[Any]:
         yaml.indent(mapping=2, sequence=indent if dash is not None else 4, offset=2 if dash is None else dash)
         document = yaml.load(text.replace("\r\n", "\n")) or {}
         yield document
-        draft = (target := path.resolve()).with_name(f".{target.name}.draft")
-        draft.write_text(_dumped(document, yaml), encoding, newline="\r\n" if "\r\n" in text else "\n")
-        draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+        replace_text(path, _dumped(document, yaml), encoding, newline="\r\n" if "\r\n" in text else "\n")
 
 
 def _as_prefect_reads(values: dict[str, Any]) -> Any:

@@ -6,13 +6,13 @@ from functools import partial
 from glob import has_magic
 from typing import Any, BinaryIO
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, root_cause
 from lmkiln.recipe.reading import Origin
+from lmkiln.redaction import without_secrets
 from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, retrying
 from lmkiln.sources.selecting import fixed_folder, matching, require_readable, select_readable
 from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
-from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.room import lack_of_room
 from lmkiln.store.s3 import http_status, is_passing, list_objects

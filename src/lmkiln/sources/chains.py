@@ -12,10 +12,11 @@ from lmkiln.sources.archives import Member, tar_members, zip_members
 from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed, is_damage
 from lmkiln.sources.kinds import ARCHIVES, kind_of
 from lmkiln.sources.selecting import matching, require_readable, select_readable
-from lmkiln.sources.source import Found, SourceFile, SourceUnavailable, listed
+from lmkiln.sources.source import Found, SourceFile, SourceUnavailable
 from lmkiln.store.artifact import Counts
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
+from lmkiln.wording import listed
 
 
 def split_chain(location: str) -> tuple[str | None, str]:

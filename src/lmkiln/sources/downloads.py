@@ -12,8 +12,8 @@ from lmkiln.sources.source import SourceUnavailable
 from lmkiln.sources.transfers import Advance
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.checksums import read_checksum, value_checksum
-from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import WouldBuild, is_looking_only, stage
 
 T = TypeVar("T")

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lmkiln.errors import root_cause
+from lmkiln.redaction import without_secrets
 from lmkiln.sources import downloads
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
-from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.stage import WouldBuild, is_looking_only
 
 ANSWER_WITHIN_SECONDS = 6

@@ -6,12 +6,13 @@ from typing import Any
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Origin
+from lmkiln.redaction import without_secrets
 from lmkiln.sources.hub import Snapshot, explaining_failures
 from lmkiln.sources.saved_datasets import choose_split
-from lmkiln.sources.source import Found, listed
-from lmkiln.sources.urls import without_secrets
+from lmkiln.sources.source import Found
 from lmkiln.store.artifact import Counts
 from lmkiln.store.stage import stage
+from lmkiln.wording import listed
 
 # The readers' names for the builders of `datasets`. Its text builder makes a row of each line.
 BUILDERS = {"parquet": None, "arrow": None, "json": None, "csv": None, "text": "lines"}

@@ -9,7 +9,8 @@ from lmkiln.recipe.reading import Origin
 from lmkiln.sources.hub import Snapshot, current_snapshot
 from lmkiln.sources.hub_datasets import find_hub_dataset
 from lmkiln.sources.selecting import matching, require_readable, select_readable
-from lmkiln.sources.source import Found, SourceUnavailable, listed
+from lmkiln.sources.source import Found, SourceUnavailable
+from lmkiln.wording import listed
 
 HUB_URL = re.compile(
     r"hf://(?:(?P<type>dataset|space|model)s/)?(?P<repo>[^/@]+/[^/@]+)"

@@ -9,8 +9,9 @@ from pathlib import Path
 from lmkiln.errors import KilnError
 from lmkiln.sources.hub import HubUnreachable, Snapshot, cached_snapshot, current_snapshot
 from lmkiln.sources.local import files_under
-from lmkiln.sources.source import SourceUnavailable, listed
+from lmkiln.sources.source import SourceUnavailable
 from lmkiln.store.checksums import file_checksums, value_checksum
+from lmkiln.wording import listed
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Origin
+from lmkiln.redaction import without_secrets
 from lmkiln.sources.buckets import find_in_bucket
 from lmkiln.sources.builtin import find_builtin
 from lmkiln.sources.chains import find_members, split_chain
@@ -14,13 +15,14 @@ from lmkiln.sources.hub_files import find_on_hub
 from lmkiln.sources.kinds import UNKNOWN_KIND_HINT
 from lmkiln.sources.local import find_local
 from lmkiln.sources.saved_datasets import narrow_to_saved_split
-from lmkiln.sources.source import Found, Source, SourceFile, SourceUnavailable, listed
-from lmkiln.sources.urls import with_variables, without_secrets
+from lmkiln.sources.source import Found, Source, SourceFile, SourceUnavailable
+from lmkiln.sources.variables import with_variables
 from lmkiln.sources.web import find_on_web
 from lmkiln.store.artifact import STANDS_FOR, Artifact, Composite
 from lmkiln.store.checksums import file_checksums
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
+from lmkiln.wording import listed
 
 FINDERS: dict[str, Callable[[str, Origin], Found]] = {
     "file": find_local,

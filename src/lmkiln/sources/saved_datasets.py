@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import KilnError
-from lmkiln.sources.source import Found, listed
+from lmkiln.sources.source import Found
+from lmkiln.wording import listed
 
 
 def narrow_to_saved_split(found: Found, split: str | None) -> Found:

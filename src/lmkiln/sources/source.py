@@ -1,6 +1,5 @@
 """Data from anywhere, as local files known by their bytes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +8,6 @@ from lmkiln.errors import KilnError
 from lmkiln.sources.kinds import Kind, kind_of
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.checksums import value_checksum
-
-MOST_NAMES_LISTED = 20
 
 
 class SourceUnavailable(KilnError):
@@ -66,8 +63,3 @@ class Found:
     forced_format: str | None = None
     heeded: frozenset[str] = frozenset()
     """Which of the settings revision, config and split had a meaning here."""
-
-
-def listed(names: Sequence[str], most: int = MOST_NAMES_LISTED) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more if names else "nothing"

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
+from lmkiln.errors import root_cause
 from lmkiln.recipe.reading import Origin
+from lmkiln.redaction import without_secrets
 from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, find_download, retrying
 from lmkiln.sources.kinds import kind_of
 from lmkiln.sources.selecting import require_readable
 from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
-from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.s3 import is_passing
 

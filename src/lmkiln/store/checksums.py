@@ -25,11 +25,8 @@ def value_checksum(value: object) -> str:
 
 
 def read_checksum(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        while chunk := file.read(1 << 18):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def named_checksums(folder: Path, names: Collection[str]) -> dict[str, str]:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +14,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from lmkiln.errors import KilnError
-from lmkiln.home import home_folder
+from lmkiln.scopes import scoped
 from lmkiln.store.artifact import Artifact, Composite, Counts
-from lmkiln.store.checksums import named_checksums, value_checksum
-from lmkiln.store.leases import LOCKS, brief_lease, mark_used, take_lease
+from lmkiln.store.checksums import named_checksums
+from lmkiln.store.leases import LOCKS, mark_used, take_lease
 from lmkiln.store.manifests import (
     MANIFEST,
     MANIFEST_FORMAT,
@@ -33,9 +31,7 @@ from lmkiln.store.room import needing_room
 
 UNFINISHED = "unfinished"
 SCRATCH = "scratch"
-BUCKET_URL = re.compile(r"s3://[\w.-]+(/[^?#]*)?")
 Builder = Callable[[Path], Counts | Composite]
-_location: ContextVar[str] = ContextVar("store", default="")
 _note_use: ContextVar[Callable[[str, str], object]] = ContextVar("note", default=lambda stage, key: None)
 _held_locks: set[tuple[int, Path]] = set()
 
@@ -185,37 +181,9 @@ class Store:
         return True
 
 
-def open_store() -> Store:
-    location = _location.get() or os.environ.get("LMKILN_STORE") or str(home_folder() / "store")
-    if "://" not in location:
-        return Store(Path(location).expanduser().resolve())
-    if not BUCKET_URL.fullmatch(location):
-        raise KilnError("LMKILN_STORE must be a folder or s3://BUCKET/PREFIX. Keys belong in the AWS variables.")
-    from lmkiln.store.shared import shared_store
-
-    url = location.rstrip("/")
-    return shared_store(url, home_folder() / "store-copies" / value_checksum(url)[:12])
-
-
-@contextmanager
-def using_store(location: str) -> Iterator[None]:
-    """In place of LMKILN_STORE, for a thread that works for a run on another machine."""
-    token = _location.set(location)
-    try:
-        with brief_lease(open_store().root):
-            yield
-    finally:
-        _location.reset(token)
-
-
-@contextmanager
-def noting_use(note: Callable[[str, str], object]) -> Iterator[None]:
+def noting_use(note: Callable[[str, str], object]) -> AbstractContextManager[object]:
     """`note` is given the stage and key of all that is looked up, found or not: maybe twice, or from other threads."""
-    token = _note_use.set(note)
-    try:
-        yield
-    finally:
-        _note_use.reset(token)
+    return scoped(_note_use, note)
 
 
 def _describe(folder: Path, inputs: dict[str, Any], counts: Counts, parts: tuple[Artifact, ...]) -> Manifest:

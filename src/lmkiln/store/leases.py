@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from lmkiln.errors import KilnError
+from lmkiln.scopes import scoped
 
 LOCKS = "locks"
 _has_brief_lease = ContextVar("has_brief_lease", default=False)
@@ -30,11 +31,10 @@ def take_lease(root: Path) -> None:
 def brief_lease(root: Path) -> Iterator[None]:
     """In place of the process's own, for a worker that lives for weeks and would keep everything from being pruned."""
     path, descriptor = _new_lease(root)
-    token = _has_brief_lease.set(True)
     try:
-        yield
+        with scoped(_has_brief_lease, True):
+            yield
     finally:
-        _has_brief_lease.reset(token)
         with _gate(root, fcntl.LOCK_SH):
             path.unlink()
         os.close(descriptor)

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from lmkiln.drafts import replace_text
 from lmkiln.home import home_folder
-from lmkiln.store.folder import noting_use, open_store
+from lmkiln.store.folder import noting_use
 from lmkiln.store.manifests import Name
+from lmkiln.store.opening import open_store
 from lmkiln.store.pruning import prune_named
 
 log = logging.getLogger(__name__)
@@ -44,9 +46,7 @@ class Ledger:
         # A checkpoint's key is that of its training, and its step.
         spared = {holding.key.partition("-")[0] for holding, _ in pruning.spared}
         self.earlier = self.used | {name for name in self.earlier if name[1].partition("-")[0] in spared}
-        draft = self.path.with_suffix(".draft")
-        draft.write_text("".join(_line(*name) for name in sorted(self.earlier)))
-        draft.replace(self.path)
+        replace_text(self.path, "".join(_line(*name) for name in sorted(self.earlier)))
         return sum(holding.size for holding in pruning.taken)
 
     def _note(self, stage: str, key: str) -> None:

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lmkiln.progress import progress
@@ -20,7 +19,7 @@ from lmkiln.store.bucket import Bucket, Damaged
 from lmkiln.store.folder import Builder, Store
 from lmkiln.store.leases import last_used
 from lmkiln.store.manifests import Manifest, Name
-from lmkiln.store.s3 import Objects, StoreUnavailable
+from lmkiln.store.s3 import StoreUnavailable
 
 log = logging.getLogger(__name__)
 SIDE_BY_SIDE = 16
@@ -123,7 +122,3 @@ class SharedStore(Store):
         with suppress(FileNotFoundError):
             return last_used(self.root / stage / key) // SECONDS_IN_A_DAY == time.time() // SECONDS_IN_A_DAY
         return False
-
-
-def shared_store(url: str, copy: Path) -> SharedStore:
-    return SharedStore(copy, Bucket(Objects(url)))

@@ -1,19 +1,20 @@
 """A stage is a function from artifacts and settings to one artifact. Caching is written here, once."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lmkiln.scopes import scoped
 from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.checksums import value_checksum
-from lmkiln.store.folder import open_store
 from lmkiln.store.keys import differences, fingerprint
+from lmkiln.store.opening import open_store
 from lmkiln.store.recheck import require_whole
 
 StageFunction = Callable[..., Counts | Composite]
@@ -24,13 +25,8 @@ class WouldBuild(Exception):
     """Raised in place of work while `looking_only`. Its message says why the work is needed."""
 
 
-@contextmanager
-def looking_only() -> Iterator[None]:
-    token = _looking_only.set(True)
-    try:
-        yield
-    finally:
-        _looking_only.reset(token)
+def looking_only() -> AbstractContextManager[object]:
+    return scoped(_looking_only, True)
 
 
 def is_looking_only() -> bool:

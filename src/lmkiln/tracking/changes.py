@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlflow.entities import Run
 
-from lmkiln.tracking.notes import shortened
+from lmkiln.wording import shortened
 
 CHECKSUM_CHARACTERS = 8
 SETTINGS_IN_A_NAME = 3
@@ -27,13 +27,11 @@ class Changes:
         ]
         words = ["new data"] * bool(self.data.keys() & {"checksum of data", "checksum of holdout"})
         words += settings[:SETTINGS_IN_A_NAME] + ["…"] * (len(settings) > SETTINGS_IN_A_NAME)
-        return ", ".join(words) or (
-            "new base model"
-            if "checksum of pretrained" in self.data
-            else "new code"
-            if self.code
-            else "the same recipe"
-        )
+        if words:
+            return ", ".join(words)
+        if "checksum of pretrained" in self.data:
+            return "new base model"
+        return "new code" if self.code else "the same recipe"
 
 
 def changes_between(old: Run, new: Run) -> Changes:

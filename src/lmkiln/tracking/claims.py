@@ -15,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from lmkiln.drafts import replace_text
 from lmkiln.home import home_folder
 from lmkiln.redaction import redacted
 from lmkiln.services.mlflow_server import external_tracking_uri
@@ -39,9 +40,7 @@ class Claim:
         return claims_folder() / f"{value_checksum([self.name, self.key])[:32]}.json"
 
     def save(self) -> None:
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(self.path)
+        replace_text(self.path, json.dumps(asdict(self)))
 
     def tell(self) -> None:
         from lmkiln.tracking.client import connection

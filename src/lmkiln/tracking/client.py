@@ -10,10 +10,10 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
-from lmkiln.errors import KilnError
+from lmkiln.errors import KilnError, root_cause
+from lmkiln.redaction import without_secrets
 from lmkiln.services.addresses import mlflow_ui
 from lmkiln.services.mlflow_server import external_tracking_uri, migration_lock, tracking_uri
-from lmkiln.sources.urls import root_cause, without_secrets
 from lmkiln.tracking.outages import WaitingNotice
 
 SWEEP_TAG = "lmkiln.sweep"

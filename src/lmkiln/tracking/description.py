@@ -10,19 +10,13 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.evaluation.stage import SAMPLES_FILE, sample_line
+from lmkiln.evaluation.lines import evenly_spread, sample_line
+from lmkiln.evaluation.stage import SAMPLES_FILE
 from lmkiln.tracking.changes import Changes, Differences, changes_between
 from lmkiln.tracking.client import unless_missing
-from lmkiln.tracking.notes import (
-    BODY_CHARACTERS,
-    NOTE_TAG,
-    as_text,
-    from_common_markdown,
-    shortened,
-    table,
-    whole_lines,
-)
+from lmkiln.tracking.notes import BODY_CHARACTERS, NOTE_TAG, as_text, from_common_markdown, table, whole_lines
 from lmkiln.tracking.runs import set_tags
+from lmkiln.wording import shortened
 
 LABEL_TAG = "lmkiln.label"
 FLOW_RUN_TAG = "prefect.flow_run_url"
@@ -87,15 +81,16 @@ def _change_lines(differences: Differences) -> list[str]:
 
 
 def _samples(client: MlflowClient, run: Run, rival: Run | None, champion_title: str) -> str:
-    columns = {"This run": _spread(client, run)} | ({champion_title: _spread(client, rival)} if rival else {})
+    runs = {"This run": run, champion_title: rival}
+    columns = {title: _sample_cells(client, each) for title, each in runs.items() if each}
     return "### Samples\n\n" + table(list(columns), zip_longest(*columns.values(), fillvalue=""))
 
 
-def _spread(client: MlflowClient, run: Run) -> list[str]:
+def _sample_cells(client: MlflowClient, run: Run) -> list[str]:
     """Samples are drawn in one order, so under the same conditions the two columns answer the same prompts."""
     samples: list[dict[str, Any]] = json.loads(_artifact_text(client, run, SAMPLES_FILE) or "[]")
-    numbers = {number * (len(samples) - 1) // (SAMPLES_SHOWN - 1) for number in range(SAMPLES_SHOWN) if samples}
-    return [f"<p>{as_text(shortened(sample_line(samples[n]), SAMPLE_CHARACTERS))}</p>" for n in sorted(numbers)]
+    lines = map(sample_line, evenly_spread(samples, SAMPLES_SHOWN))
+    return [f"<p>{as_text(shortened(line, SAMPLE_CHARACTERS))}</p>" for line in lines]
 
 
 def _report(client: MlflowClient, run: Run) -> str:

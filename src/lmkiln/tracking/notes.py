@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
 from lmkiln.printable import printable
+from lmkiln.wording import shortened
 
 NOTE_TAG = "mlflow.note.content"
 HEADLINE_CHARACTERS = 1000
@@ -21,10 +22,6 @@ def as_text(text: str) -> str:
 def from_common_markdown(markdown: str) -> str:
     escaped = re.sub(r"\\(.)|@|:(?=\w)|\.(?=\.\.)", lambda found: f"&#{ord(found[0][-1])};", markdown)
     return "\n".join(_spaced(line) if line.startswith("|") else line for line in printable(escaped, "\n").split("\n"))
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def headline(state: str, sentence: str = "") -> str:

@@ -9,7 +9,7 @@ from mlflow.entities import RunTag
 from mlflow.entities.model_registry import ModelVersion
 
 from lmkiln.evaluation.scores import CONFIDENCE, Comparison, NotComparable
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.tracking.pedigree import WEIGHTS_TAG
 from lmkiln.tracking.registry import CHAMPION, champion_of, versions_of
 

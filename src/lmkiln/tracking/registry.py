@@ -12,11 +12,11 @@ from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from lmkiln.errors import KilnError
-from lmkiln.sources.source import listed
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.stage import stage
 from lmkiln.tracking.client import all_pages, unless_missing
+from lmkiln.wording import listed
 
 CHAMPION = "champion"
 CHECKSUM_TAG = "lmkiln.checksum"

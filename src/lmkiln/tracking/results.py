@@ -5,7 +5,8 @@ import time
 from mlflow.entities import Metric, Run
 from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.evaluation.stage import read_samples, sample_line
+from lmkiln.evaluation.lines import sample_line
+from lmkiln.evaluation.stage import read_samples
 from lmkiln.store.artifact import Artifact
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import connection

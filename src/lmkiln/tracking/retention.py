@@ -4,7 +4,7 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
 from lmkiln.recipe.retraining import Keeping
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.tracking.promotion import CROWNED_TAG, tag_run_of
 from lmkiln.tracking.registry import CHAMPION, MODEL_ID_TAG, remove_version, versions_of
 

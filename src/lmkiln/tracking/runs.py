@@ -15,7 +15,8 @@ from lmkiln.errors import KilnError
 from lmkiln.services.mlflow_server import artifact_root
 from lmkiln.store.checksums import value_checksum
 from lmkiln.tracking.claims import Claim
-from lmkiln.tracking.notes import NOTE_TAG, headline, shortened, with_headline
+from lmkiln.tracking.notes import NOTE_TAG, headline, with_headline
+from lmkiln.wording import shortened
 
 KEY_TAG = "lmkiln.training_key"
 HOLDER_TAG = "lmkiln.holder"

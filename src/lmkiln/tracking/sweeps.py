@@ -14,18 +14,10 @@ from lmkiln.tracking.abandoned import close_abandoned_runs
 from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
 from lmkiln.tracking.client import SWEEP_TAG, connection, run_link
 from lmkiln.tracking.description import LABEL_TAG, SCORE
-from lmkiln.tracking.notes import (
-    BODY_CHARACTERS,
-    NOTE_TAG,
-    as_text,
-    headline,
-    shortened,
-    table,
-    whole_lines,
-    with_headline,
-)
+from lmkiln.tracking.notes import BODY_CHARACTERS, NOTE_TAG, as_text, headline, table, whole_lines, with_headline
 from lmkiln.tracking.results import VERSION_TAG
 from lmkiln.tracking.runs import RunDescription, find_run, set_tags, start_run
+from lmkiln.wording import shortened
 
 STANDING_TAG = "lmkiln.standing"
 BEST_SCORE = f"best_{SCORE}"

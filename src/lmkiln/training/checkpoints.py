@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.training.events import Event
 from lmkiln.training.kept import CHECKPOINT, Keeper, checkpoint_key, checkpoint_keys
 from lmkiln.training.shards import own_part, own_part_of, whole

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from lmkiln.errors import first_line
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 CHECKPOINT = "checkpoint"
 PAST_EVERY_KEY = "~"

@@ -2,8 +2,8 @@
 
 import time
 
-from lmkiln.progress import spoken_duration
 from lmkiln.training.events import Events
+from lmkiln.wording import spoken_duration
 
 SETTLED_AFTER_SECONDS = 5
 # They allocate memory and compile.

@@ -6,14 +6,14 @@ from threading import Event as Flag
 from lmkiln.corpus.tokens import Tokens, open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Counts
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 from lmkiln.store.room import needing_room
+from lmkiln.training.announcement import announce
 from lmkiln.training.events import Events
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.job import Job, Plan
 from lmkiln.training.kept import remove_checkpoints
 from lmkiln.training.loop import Loop
-from lmkiln.training.pace import expectation
 from lmkiln.training.planning import make_plan, with_steps
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.review import Review
@@ -36,7 +36,7 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
     plan = _agreed_plan(job, tokens, ranks, events)
     trainer = Trainer(job, plan, tokens, ranks)
     loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
-    _announce(trainer, events, loop.standing.step)
+    announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
     ranks.part()
     if ranks.is_first:
@@ -91,41 +91,3 @@ def _store_plan(job: Job, plan: Plan) -> None:
         return {}
 
     open_store().find_or_build("job", job.key, job.inputs, write)
-
-
-def _announce(trainer: Trainer, events: Events, step: int) -> None:
-    plan, data, model = trainer.plan, trainer.data, trainer.model
-    if step:
-        events.note(f"Resuming from the checkpoint of step {step:,}.")
-    else:
-        events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": model.num_parameters()})
-    unit = "examples" if data.tokens.prompted else "rows"
-    path = (
-        f"padded rows, since {trainer.obstacle}"
-        if trainer.obstacle
-        else "shared prefixes"
-        if data.tokens.prompted
-        else "packed rows"
-    )
-    events.note(
-        f"Training {plan.architecture} ({model.num_parameters() / 1e6:,.1f}M parameters, depth {plan.depth}, width "
-        f"{model.config.hidden_size}, context {plan.context_length}) on {trainer.hardware.name} in {plan.precision}, "
-        f"with {path}."
-    )
-    events.note(
-        f"{plan.steps:,} steps of {plan.batch_size:,} {unit} ({plan.steps * plan.batch_size / len(data):.2f} epochs): "
-        f"{plan.optimizer} at {plan.lr:.3g}, {plan.warmup:,} steps of warm-up, {plan.schedule}, "
-        f"weight decay {plan.weight_decay:.3g}."
-    )
-    if lora := trainer.job.shape.lora:
-        events.note(f"LoRA of rank {lora.rank} trains {model.num_parameters(only_trainable=True):,} of the parameters.")
-    if data.too_long:
-        events.note(
-            f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
-            f"token. model.context_length={data.tokens.longest - 1} would hold them all."
-        )
-    if trainer.compiled:
-        events.note(
-            expectation("Compiling first. At this device's usual rate, training takes about", trainer.expected_seconds)
-        )
-    events.emit("start", step=step, steps=plan.steps, micro_batch_tokens=trainer.layout.micro_batch_tokens)

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.training import Execution, Learning
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.store.folder import open_store
 from lmkiln.store.keys import Unhashed
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import stage
 from lmkiln.training.hosts import wait_for_first_host
 from lmkiln.training.job import Job
@@ -18,11 +20,28 @@ from lmkiln.training.launcher import Listener, launch
 from lmkiln.training.watching import watching
 
 
+class TrainingInputs(NamedTuple):
+    """What decides the weights: the stage's hashed arguments."""
+
+    tokens: Artifact
+    tokenizer: Artifact
+    pretrained: Repo | None
+    model: Shape
+    train: Learning
+
+    @classmethod
+    def of(cls, tokens: Artifact, tokenizer: Artifact, pretrained: Repo | None, spec: Recipe) -> "TrainingInputs":
+        return cls(tokens, tokenizer, pretrained, spec.model.part(Shape), spec.train.part(Learning))
+
+    @property
+    def key(self) -> str:
+        return trained_weights.key(*self)
+
+
 @dataclass(frozen=True)
 class Surroundings:
     """What a run needs that cannot change its weights."""
 
-    key: str
     execution: Execution
     sampling: Sampling
     listen: Listener
@@ -40,38 +59,29 @@ def trained_weights(
     out: Path,
 ) -> Counts:
     around = surroundings.value
-    job = _job(tokens, tokenizer, pretrained, model, train, around, out)
+    job = _job(TrainingInputs(tokens, tokenizer, pretrained, model, train), around, out)
     with watching(around.listen) as listen:
         return launch(job, listen)
 
 
-def assist_training(
-    tokens: Artifact, tokenizer: Artifact, pretrained: Repo | None, model: Shape, train: Learning, around: Surroundings
-) -> tuple[Counts, bool]:
+def assist_training(inputs: TrainingInputs, around: Surroundings) -> tuple[Counts, bool]:
     """Lends this host's ranks to the first host. Gives the stage's counts, and whether it was built before."""
     store = open_store()
     with store.scratch() as unused:
-        job = _job(tokens, tokenizer, pretrained, model, train, around, unused).model_copy(update={"assists": True})
-        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, around.key)):
+        job = _job(inputs, around, unused).model_copy(update={"assists": True})
+        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, inputs.key)):
             return built.counts, True
         with watching(around.listen) as listen:
             return launch(job, listen), False
 
 
-def _job(
-    tokens: Artifact,
-    tokenizer: Artifact,
-    pretrained: Repo | None,
-    model: Shape,
-    train: Learning,
-    around: Surroundings,
-    out: Path,
-) -> Job:
+def _job(inputs: TrainingInputs, around: Surroundings, out: Path) -> Job:
     from lmkiln.corpus.tokens import require_holdout
 
+    tokens, tokenizer, pretrained, model, train = inputs
     require_holdout(tokens)
     return Job(
-        key=around.key,
+        key=inputs.key,
         inputs={"tokens": tokens.checksum, "tokenizer": tokenizer.checksum},
         tokens=(tokens.stage, tokens.key),
         tokenizer=tokenizer.path,

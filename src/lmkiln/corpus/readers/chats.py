@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from lmkiln.corpus.messages import MESSAGES, chats_from
 from lmkiln.corpus.readers.columns import Sample, plain
-from lmkiln.corpus.readers.request import SURROGATES, Fault, Request, excerpt
+from lmkiln.corpus.readers.request import SURROGATES, Fault, Request
+from lmkiln.wording import excerpt
 
 ROLES = ("system", "user", "assistant")
 # Without what these hold, a chat would teach something else than its author meant.

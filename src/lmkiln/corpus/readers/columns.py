@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from lmkiln.corpus.readers.request import Request
 from lmkiln.corpus.readers.scores import MISSING
 from lmkiln.errors import KilnError
-from lmkiln.sources.source import listed
+from lmkiln.wording import listed
 
 SAMPLE_ROWS = 500
 # Numbers, amounts, dates and times, and lists of them.

@@ -22,10 +22,11 @@ from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_block
 from lmkiln.corpus.readers.dialect import Dialect, choose_dialect
 from lmkiln.corpus.readers.entries import Entry, count_byte, count_lines
 from lmkiln.corpus.readers.headers import is_total
-from lmkiln.corpus.readers.request import Fault, Request, excerpt
+from lmkiln.corpus.readers.request import Fault, Request
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Rows
 from lmkiln.corpus.readers.selection import Selection
 from lmkiln.corpus.readers.strings import is_valid, unchecked_strings
+from lmkiln.wording import counted, excerpt
 
 SAMPLE_LINES = 2000
 # Below this, setting Arrow up takes longer than parsing in Python.
@@ -191,7 +192,7 @@ class _Table:
         if fits(record.cells, self.width):
             return None
         cause = (
-            f"{excerpt(lines[record.line].rstrip())} has {len(record.cells)} cell{'s' * (len(record.cells) != 1)}, "
+            f"{excerpt(lines[record.line].rstrip())} has {counted(len(record.cells), 'cell')}, "
             f"but the file was taken for {self.dialect.describe()} that has {self.width}"
         )
         return Fault(label, cause, "Repair it, or set data.delimiter (none for one column) or data.skip_rows")

@@ -9,9 +9,10 @@ from lmkiln.corpus.readers.cells import NO_DELIMITER, UNCLOSED, Record, Syntax, 
 from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.headers import find_header, may_be_header, names_a_column, width_of
-from lmkiln.corpus.readers.request import Request, excerpt
+from lmkiln.corpus.readers.request import Request
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Reading
+from lmkiln.wording import excerpt
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", NO_DELIMITER: "one column"}
 EXCEL_HINT = re.compile(r'"?sep=([ -~\t])"?\s*')

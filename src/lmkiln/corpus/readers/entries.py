@@ -14,7 +14,7 @@ import numpy as np
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Place
 from lmkiln.sources.kinds import Kind
 from lmkiln.sources.source import SourceFile
-from lmkiln.store.folder import open_store
+from lmkiln.store.opening import open_store
 
 LINE_COUNT_STRIDE = 64 << 20
 

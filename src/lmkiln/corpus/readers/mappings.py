@@ -12,7 +12,7 @@ from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import Rows
 from lmkiln.corpus.readers.selection import Selection
 from lmkiln.errors import KilnError
-from lmkiln.sources.source import listed
+from lmkiln.wording import listed
 
 
 def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Request) -> Iterator[Rows]:

@@ -7,9 +7,10 @@ from typing import Any
 from lmkiln.corpus.readers.chats import are_lists
 from lmkiln.corpus.readers.columns import SAMPLE_ROWS
 from lmkiln.corpus.readers.entries import Entry
-from lmkiln.corpus.readers.request import Fault, Request, excerpt
+from lmkiln.corpus.readers.request import Fault, Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Place, Rows
 from lmkiln.corpus.readers.selection import Selection
+from lmkiln.wording import excerpt
 
 Record = Mapping[str, Any]
 DEEPEST_COLUMN = 4

@@ -52,8 +52,3 @@ class Request:
 
 def too_large(place: str) -> KilnError:
     return KilnError(f"{place}: this line or record is over the limit of {MAX_RECORD_BYTES >> 20} MB. Split it up.")
-
-
-def excerpt(text: object) -> str:
-    spelled = str(text).encode(errors="replace").decode()
-    return repr(spelled if len(spelled) <= 60 else f"{spelled[:57]}...")

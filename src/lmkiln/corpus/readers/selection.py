@@ -10,11 +10,12 @@ from lmkiln.corpus.messages import dialogues
 from lmkiln.corpus.readers.chats import HoldsLists, find_chat_column, read_chats
 from lmkiln.corpus.readers.columns import Sample, find_column, find_text_column
 from lmkiln.corpus.readers.entries import Entry
-from lmkiln.corpus.readers.request import SURROGATES, Fault, Request, excerpt, too_large
+from lmkiln.corpus.readers.request import SURROGATES, Fault, Request, too_large
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Place, Rows
 from lmkiln.corpus.readers.scores import Number, ScoreColumn
 from lmkiln.corpus.readers.strings import is_valid
 from lmkiln.errors import KilnError
+from lmkiln.wording import excerpt
 
 NUMBER_TYPES = (Number, float, int)
 

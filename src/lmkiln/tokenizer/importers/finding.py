@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import Repo
-from lmkiln.sources.source import listed
 from lmkiln.tokenizer.companions import COMPANIONS, MERGES_FILE, named_file, with_companions
 from lmkiln.tokenizer.definition import TOKENIZER_FILE, Definition, read_json
 from lmkiln.tokenizer.importers.imported import Imported
@@ -20,6 +19,7 @@ from lmkiln.tokenizer.importers.nanochat_pickle import import_pickle
 from lmkiln.tokenizer.importers.sentencepiece_model import NORMAL, import_model, parse_model
 from lmkiln.tokenizer.importers.sidecars import Sidecars, read_sidecars
 from lmkiln.tokenizer.importers.tiktoken_ranks import holds_ranks, import_rank_file
+from lmkiln.wording import listed
 
 # The most telling first.
 FILE_PATTERNS = (TOKENIZER_FILE, "tokenizer.model", "*.model", "vocab.json", "*.tiktoken", "tokenizer.pkl")
