@@ -1,8 +1,11 @@
 import shutil
 
 import pytest
+import torch
 
+from lmkiln.errors import KilnError
 from lmkiln.training.loop import Stopped
+from lmkiln.training.ranks import Ranks
 
 
 def assert_same_run(one, other):
@@ -43,3 +46,32 @@ def test_two_compiled_ranks_that_recompute_activations_give_one_ranks_run(train,
     speed = {"processes": 2, "sharding": sharding, "compile": True, "activation_checkpointing": True}
     together = train_in_child(plain_text | {f"train.{name}": value for name, value in speed.items()})
     assert_same_run(together, train(plain_text))
+
+
+def test_two_ranks_train_a_model_with_weights_that_text_never_reaches(train, train_in_child, plain_text):
+    settings = plain_text | {"model.architecture": "gpt2", "model.config.add_cross_attention": True}
+    together, alone = train_in_child(settings | {"train.processes": 2}), train(settings)
+    assert any("crossattention" in name for name in alone.weights)
+    assert together.values("loss") == pytest.approx(alone.values("loss"), rel=2e-3)
+
+
+def test_the_variables_of_another_launcher_change_nothing(train, train_in_child, monkeypatch):
+    alone = train()
+    theirs = {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1", "PMI_SIZE": "4", "ACCELERATE_TORCH_DEVICE": "cuda"}
+    for name, value in theirs.items():
+        monkeypatch.setenv(name, value)
+    assert_same_run(train_in_child(), alone)
+
+
+def test_more_ranks_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "99")
+    for kind in ("cuda", "mps"):
+        with pytest.raises(KilnError, match=r"train\.processes is 99, but torch sees"):
+            Ranks(torch.device(kind))
+
+
+def test_threads_keep_to_a_containers_quota(train_in_child, monkeypatch):
+    # loky reads this limit where it reads the cgroup's, which a test cannot set.
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert "on CPU (1 thread)" in train_in_child().notes

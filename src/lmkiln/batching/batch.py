@@ -1,5 +1,6 @@
 """The tensors of one forward pass."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self
 
@@ -50,7 +51,9 @@ class Batch:
     tree: Tree | None = None
 
     def to(self, device: torch.device) -> "Batch":
-        return self if device.type == "cpu" else _move(self, device)
+        # A thread starts on the first GPU, where pinning would give every rank a context of its own.
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            return self if device.type == "cpu" else _move(self, device)
 
 
 def long_tensor(array: np.ndarray) -> torch.Tensor:

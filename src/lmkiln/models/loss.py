@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from lmkiln.batching.batch import Batch
+from lmkiln.batching.examples import Examples
 from lmkiln.batching.layout import Layout
 from lmkiln.models.attention import OUR_ATTENTION, attention, set_attention
 from lmkiln.models.head import head_loss
@@ -41,6 +43,19 @@ class SummedLoss(torch.nn.Module):
             # It adds to the gradient and not to the value, so that the curves of all models can be compared.
             return loss + balance * len(targets.ids) * (imbalance - imbalance.detach())
         return loss
+
+    @torch.compiler.set_stance("force_eager")
+    def leaves_weights_out(self) -> bool:
+        """Whether a pass may not reach some trained weight: a tower for images, or an expert that is not chosen."""
+        one_token = Examples.of([(np.zeros(2, np.int64), np.ones(2, bool))])
+        (batch,) = self.layout(False, 1).micro_batches(one_token)
+        reached, waiting = set(), [self(batch.to(self.model.device)).grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in reached:
+                reached.add(node)
+                waiting += (earlier for earlier, _ in node.next_functions)
+        used = {getattr(node, "variable", None) for node in reached}
+        return any(weight.requires_grad and weight not in used for weight in self.parameters())
 
     def layout(self, prompted: bool, micro_batch_tokens: int) -> Layout:
         return Layout(self.fast and prompted, micro_batch_tokens, row_multiple(self.model))

@@ -7,6 +7,8 @@ from typing import Literal
 
 import torch
 
+from lmkiln.wording import counted
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_TERAFLOPS = {
@@ -23,7 +25,7 @@ class Hardware:
     @property
     def name(self) -> str:
         if self.device.type == "cpu":
-            each = f"CPU ({torch.get_num_threads()} threads)"
+            each = f"CPU ({counted(torch.get_num_threads(), 'thread')})"
         else:
             each = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Apple GPU"
         return f"{self.ranks} x {each}" if self.ranks > 1 else each

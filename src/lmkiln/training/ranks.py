@@ -1,25 +1,36 @@
 """This process's place among the ranks, and what they do together."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.utils import gather_object
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import check_cuda_p2p_ib_support, gather_object
 
+from lmkiln.errors import KilnError
 from lmkiln.models.kernels import layers
 from lmkiln.models.loss import SummedLoss
+from lmkiln.wording import counted
 
+# The others wait while the first rank writes or fetches a checkpoint. NCCL would give that only ten minutes.
+LONGEST_WAIT = timedelta(minutes=30)
 # Freeing a gloo group joins its threads while holding the GIL, which one of them may be waiting for.
 _never_freed: list[object] = []
 
 
 class Ranks:
     def __init__(self, device: torch.device) -> None:
+        _require_devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        if device.type == "cuda" and not check_cuda_p2p_ib_support():
+            # As `accelerate launch` does for RTX 40 cards on old drivers. Without these, it refuses even one rank.
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+        self.ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
+        handlers = [self.ddp, InitProcessGroupKwargs(backend=None, timeout=LONGEST_WAIT)]
         # Precision and accumulation are ours, since the loss is divided by the tokens of the whole step.
-        options = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
-        self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no", kwargs_handlers=[options])
+        self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no", kwargs_handlers=handlers)
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.device: torch.device = self.accelerator.device
@@ -38,6 +49,7 @@ class Ranks:
         if self.count == 1:
             return loss
         if sharding == "ddp":
+            self.ddp.find_unused_parameters = loss.leaves_weights_out()
             return self.accelerator.prepare_model(loss)
         # Called directly: accelerate's plugin refuses CPUs, and shards the head apart from the loss that reads it.
         from torch.distributed.device_mesh import init_device_mesh
@@ -79,3 +91,10 @@ class Ranks:
 
     def from_first(self, value: Any) -> Any:
         return self.from_each(value)[0]
+
+
+def _require_devices(device: torch.device, processes: int) -> None:
+    """accelerate would put two ranks on one GPU, which NCCL refuses at length."""
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 1
+    if device.type != "cpu" and processes > gpus:
+        raise KilnError(f"train.processes is {processes}, but torch sees {counted(gpus, 'GPU')}. Set it to auto.")
