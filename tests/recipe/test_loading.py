@@ -211,3 +211,11 @@ def test_odd_arguments_are_explained(argument, message):
 
 def test_what_looks_like_a_date_stays_text():
     assert load_recipe(*split_arguments(["demo", "name=2025-01-31"])).name == "2025-01-31"
+
+
+def test_a_holdout_that_is_another_split_goes_with_its_source(tmp_path):
+    assert load_recipe("music", {"data.text": "events"}).data.holdout.split == "test"
+    own = load_recipe("music", {"data.source": "mine.jsonl", "data.holdout.group_by": "piece"}).data.holdout
+    assert (own.source, own.split, own.group_by) == (None, None, "piece")
+    (tmp_path / "apart.yaml").write_text("name: a\ndata: {source: s3://b/train, holdout: {source: s3://b/test}}")
+    assert load_recipe(tmp_path / "apart.yaml", {"data.source": "s3://b/more"}).data.holdout.source == "s3://b/test"

@@ -30,6 +30,8 @@ def merge(earlier: Settings, later: Settings, section: str = "") -> Settings:
     """Mappings merge by key, lists and scalars replace, and null restores the default."""
     outdated = _outdated_keys(earlier, later, section)
     merged = {key: value for key, value in earlier.items() if key not in outdated}
+    if section == "data" and _holdout_is_of_the_old_source(earlier, later):
+        merged["holdout"] = merge(earlier["holdout"], {"source": None, "split": None})
     for key, value in later.items():
         if isinstance(value, dict):
             below = merged.get(key)
@@ -49,3 +51,9 @@ def _outdated_keys(earlier: Settings, later: Settings, section: str) -> set[str]
         keys for key, keys in DEPENDENTS.get(section, {}).items() if key in later and later[key] != earlier.get(key)
     ]
     return set().union(*rivals, *dependents)
+
+
+def _holdout_is_of_the_old_source(earlier: Settings, later: Settings) -> bool:
+    """As another split of it, which says nothing of a model that is trained on other data."""
+    holdout, old = earlier.get("holdout"), earlier.get("source")
+    return isinstance(holdout, dict) and holdout.get("source") == old != later.get("source", old)
