@@ -173,7 +173,9 @@ def test_a_preview_page_is_not_taken_for_the_file(resolve, server):
 
 def test_a_file_sent_gzipped_is_read_as_such(resolve, server):
     server.body, server.headers = gzip.compress(b"words"), {"Content-Encoding": "gzip"}
-    assert resolve(server.file).files[0].kind.compression == "gzip"
+    pinned = {"sha256": hashlib.sha256(server.body).hexdigest()}
+    for settings in ({}, pinned, pinned):
+        assert resolve(server.file, **settings).files[0].kind.compression == "gzip"
 
 
 def test_a_member_of_a_remote_archive_with_the_archives_checksum(resolve, contents, server):

@@ -22,6 +22,7 @@ from lmkiln.store.s3 import is_passing
 ANSWER_WITHIN_SECONDS = 6
 STALL_SECONDS = 30
 CHUNK_BYTES = 1 << 18
+GZIP_MARK = b"\x1f\x8b\x08"
 # These parts of a signed URL change with every signing, while the file stays the same.
 SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|se|st)=[^&]*")
 
@@ -36,8 +37,9 @@ def find_on_web(url: str, origin: Origin) -> Found:
         size = int(headers.get("Content-Length", 0))
         (artifact,) = transfer_all([remote], partial(download_file, origin.sha256), size)
         _refuse_web_page(label, headers, artifact.path / FILE_NAME)
-        # Bytes are kept as they were sent, since a range counts those.
-        if headers.get("Content-Encoding") == "gzip" and not kind_of(name).compression:
+    # Bytes are kept as they were sent, since a range counts those. A known checksum leaves no header to ask.
+    with (artifact.path / FILE_NAME).open("rb") as file:
+        if file.read(len(GZIP_MARK)) == GZIP_MARK and not kind_of(name).compression:
             name += ".gz"
     return Found({name: artifact.path / FILE_NAME}, artifacts=[artifact])
 
