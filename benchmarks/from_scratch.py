@@ -90,12 +90,13 @@ def other_result(contest, steps):
 def race(contest, peer, first_tokens):
     name, their_seconds, target = peer
     tokens = first_tokens
-    while (ours := contest.timed(partial(contest.lmkiln, epochs=tokens / contest.tokens.counts["train_tokens"])))[
-        1
-    ] > target:
+    while True:
+        seconds, score = contest.timed(partial(contest.lmkiln, epochs=tokens / contest.tokens.counts["train_tokens"]))
+        if score <= target:
+            break
         tokens *= LADDER
-    theirs, mine = f"{target:.3f} in {their_seconds:.0f} s", f"{ours[1]:.3f} in {ours[0]:.0f} s"
-    return [contest.depth, name, theirs, f"{mine} ({tokens:,.0f} tokens)", f"{their_seconds / ours[0]:.1f}x"]
+    theirs, mine = f"{target:.3f} in {their_seconds:.0f} s", f"{score:.3f} in {seconds:.0f} s"
+    return [contest.depth, name, theirs, f"{mine} ({tokens:,.0f} tokens)", f"{their_seconds / seconds:.1f}x"]
 
 
 def matrix_rate():
@@ -107,8 +108,9 @@ def matrix_rate():
 def compare_speed(contest):
     options, flops = contest.options, flops_per_token(contest.save_start("qwen3", {}), contest.options.context)
 
-    def ours(compiled):
-        return step_seconds(contest.lmkiln(steps=options.speed_steps, batch_size=options.rows, compile=compiled))
+    def ours(optimizer, compiled):
+        settings = {"steps": options.speed_steps, "batch_size": options.rows, "optimizer": optimizer}
+        return step_seconds(contest.lmkiln(**settings, compile=compiled))
 
     def theirs(compiled):
         return contest.peer(steps=options.speed_steps, lr=1e-3, compile=compiled)["step_seconds"]
@@ -116,9 +118,10 @@ def compare_speed(contest):
     def tokens_per_second(run, compiled):
         return options.rows * options.context / statistics.median(run(compiled)[options.speed_steps // 2 :])
 
+    kinds = {"Trainer": theirs, "lmkiln with AdamW": partial(ours, "adamw"), "lmkiln with Muon": partial(ours, "muon")}
     runs = {
         name + ", compiled" * compiled: partial(tokens_per_second, run, compiled)
-        for name, run in (("Trainer", theirs), ("lmkiln", ours))
+        for name, run in kinds.items()
         for compiled in (False, True)
     }
     runs = {name: run for name, run in runs.items() if name not in options.without}
@@ -164,7 +167,7 @@ def main():
                 races.append(race(contest, other_result(contest, options.steps), their_tokens / 4))
             speeds += compare_speed(contest) if options.speed_steps else []
     print_table(["Depth", "Peer", "Its bits per byte", "lmkiln's", "lmkiln is"], races)
-    print_table(["Depth", "Trainer", "Tokens a second", "Over Trainer", "Of the peak or measured matrix rate"], speeds)
+    print_table(["Depth", "Loop", "Tokens a second", "Over Trainer", "Of the peak or measured matrix rate"], speeds)
 
 
 if __name__ == "__main__":

@@ -116,15 +116,17 @@ def tokens_row(bench: Bench, corpus: Path, tokenizer: str) -> dict[str, float]:
 
 
 def _whole_process(bench: Bench, corpus: Path, tokenizer: str, peer: Run) -> dict[str, float]:
-    alone = bench.prepare(corpus, tokenizer, first_start=True)
+    first, alone = bench.prepare(corpus, tokenizer, first_start=True), bench.prepare(corpus, tokenizer)
     with bench.services():
         cold, cached = bench.prepare(corpus, tokenizer), bench.prepare(corpus, tokenizer, cached=True)
     return {
         "datasets s": peer.seconds,
         "prepare s": cold.seconds,
         "x datasets": peer.seconds / cold.seconds,
-        "first start s": alone.seconds,
-        "x datasets, first start": peer.seconds / alone.seconds,
+        "no services s": alone.seconds,
+        "x datasets, no services": peer.seconds / alone.seconds,
+        "first start s": first.seconds,
+        "x datasets, first start": peer.seconds / first.seconds,
         "cached s": cached.seconds,
     }
 

@@ -20,7 +20,7 @@ WARM_UP = ["Loading the tokenizer is not timed, for anyone. It’s done here."]
 
 
 def prepared_documents(corpus: Path):
-    from lmkiln.cli.preparing import data_from
+    from lmkiln.cli.data import data_from
     from lmkiln.corpus.preprocessing import prepare_documents
     from lmkiln.recipe.reading import Origin
     from lmkiln.sources.resolving import resolve_source

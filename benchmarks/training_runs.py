@@ -33,12 +33,12 @@ def prepared(work: Path, recipe: Callable[[], tuple[list[str], dict[str, Any]]])
     work.mkdir(exist_ok=True)
     record = work / "prepared.json"
     if not record.exists():
-        from lmkiln.cli.preparing import documents_and_tokenizer_of
         from lmkiln.corpus.tokenizing import tokenize
         from lmkiln.recipe.loading import load_recipe
+        from lmkiln.tasks.outside_flows import corpus_of
 
         spec = load_recipe(*recipe())
-        documents, tokenizer = documents_and_tokenizer_of(spec)
+        _, documents, tokenizer = corpus_of(spec)
         tokens = tokenize(documents, tokenizer, spec.prompt, spec.data.min_unique_tokens)
         record.write_text(json.dumps([(made.stage, made.key) for made in (tokenizer, tokens)]))
     tokenizer, tokens = (open_store().find(*place) for place in json.loads(record.read_text()))

@@ -31,6 +31,32 @@ def plan(recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
     return {"name": spec.name, "stages": plan_stages(spec)}
 
 
+def inspect(
+    recipe: Recipes, overrides: Overrides = None, *, tokens: bool = False, limit: int = 10
+) -> list[dict[str, Any]]:
+    """Documents as the model will see them; with `tokens`, their ids and loss mask. A limit of 0 means all."""
+    from lmkiln.inspecting import inspect_documents
+    from lmkiln.recipe.loading import load_recipe
+
+    views, _ = inspect_documents(load_recipe(recipe, overrides), tokens, limit)
+    return list(views)
+
+
+def export_dataset(
+    recipe: Recipes, overrides: Overrides = None, *, out: str | Path, pad_to: int | None = None
+) -> dict[str, Any]:
+    """Write a recipe's tokens to a folder, for `datasets.load_from_disk`."""
+    from lmkiln.exports import dataset
+    from lmkiln.recipe.loading import load_recipe
+    from lmkiln.tasks.outside_flows import corpus_of
+
+    spec, folder = load_recipe(recipe, overrides), Path(out).expanduser()
+    dataset.check_export(folder, pad_to)
+    _, documents, tokenizer = corpus_of(spec)
+    assert tokenizer
+    return dataset.export_dataset(documents, tokenizer, spec.prompt, folder, pad_to, spec.data.min_unique_tokens)
+
+
 def generate(
     model: str | Path,
     prompt: str | Sequence[str] = "",

@@ -1,7 +1,6 @@
 """From the name of a model and a recipe to a score. It needs no Prefect, and shares a run's cache."""
 
 import logging
-from inspect import unwrap
 from typing import Any
 
 from lmkiln.corpus.common_text import CommonText
@@ -10,14 +9,10 @@ from lmkiln.corpus.held_out import HeldOut
 from lmkiln.errors import KilnError
 from lmkiln.evaluation.contender import Contender
 from lmkiln.models.files import fetch_model
-from lmkiln.recipe.model import Model
 from lmkiln.recipe.schema import Recipe
-from lmkiln.recipe.tokenizer import Tokenizer
 from lmkiln.sources.repos import Repo
-from lmkiln.tasks.download import download
 from lmkiln.tasks.named_model import resolve_model, tokenizer_folder
-from lmkiln.tasks.preprocess import preprocess
-from lmkiln.tasks.train_tokenizer import train_tokenizer
+from lmkiln.tasks.outside_flows import corpus_of
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +31,9 @@ def evaluate_model(model: str, spec: Recipe) -> dict[str, Any]:
 
 
 def _held_out_text(spec: Recipe) -> CommonText:
-    # The recipe's own tokenizer and model are of no use here, unless a filter counts tokens.
-    least = spec.data.min_unique_tokens
-    inputs = unwrap(download)(spec.data, *((spec.tokenizer, spec.model) if least else (Tokenizer(), Model())))
-    documents = unwrap(preprocess)(inputs, spec.data, spec.prompt)
-    tokenizer = unwrap(train_tokenizer)(documents, inputs, spec.tokenizer, spec.prompt) if least else None
-    return CommonText(HeldOut(documents, spec.prompt, least, tokenizer), inputs.holdout or inputs.data, spec.data)
+    inputs, documents, tokenizer = corpus_of(spec, with_tokenizer=False)
+    held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
+    return CommonText(held_out, inputs.holdout or inputs.data, spec.data)
 
 
 def _contender(repo: Repo, held_out: HeldOut, spec: Recipe) -> Contender:

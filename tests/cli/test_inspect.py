@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import lmkiln
 from lmkiln.cli.app import app
+from lmkiln.recipe.loading import split_arguments
 
 TEXTS = [f"Caption number {n}" for n in range(30)]
 
@@ -30,6 +32,12 @@ def test_json_has_a_line_for_each_document_in_source_order(arguments):
     assert [line["text"] for line in lines] == [f"Caption: {text}" for text in TEXTS]
     assert {line["split"] for line in lines} == {"train", "holdout"}
     assert [line["split"] for line in lines[::2]] == [line["split"] for line in lines[1::2]]
+
+
+def test_python_gives_the_lines_of_json(arguments):
+    lines = [json.loads(line) for line in output(*arguments, "--json", "--tokens").splitlines()]
+    assert len(lines) == 10
+    assert lmkiln.inspect(*split_arguments(arguments[1:]), tokens=True) == lines
 
 
 def test_tokens_show_what_is_learned(arguments):

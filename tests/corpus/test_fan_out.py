@@ -31,3 +31,18 @@ def test_one_large_shard_shows_progress_and_stops_on_an_interrupt():
     with showing_progress(interrupt_halfway), pytest.raises(KeyboardInterrupt):
         map_shards(endless, [(Shard(100),)], "Working")
     assert open_store().keys("endless") == []
+
+
+def test_many_files_are_read_in_processes_with_the_same_result(prepare, tmp_path, sentences, monkeypatch):
+    (texts := tmp_path / "texts").mkdir()
+    for number, sentence in enumerate(sentences(400)):
+        (texts / f"{number}.txt").write_text(sentence, "utf-8")
+    monkeypatch.setenv("LMKILN_STORE", str(tmp_path / "threads"))
+    in_threads = prepare(texts).documents
+    monkeypatch.setenv("LMKILN_STORE", str(tmp_path / "processes"))
+    monkeypatch.setattr("lmkiln.corpus.preprocessing.MANY_FILES", 100)
+    monkeypatch.setattr("lmkiln.corpus.fan_out.BYTES_WORTH_PROCESSES", 0)
+    monkeypatch.delattr("lmkiln.corpus.fan_out._thread_pool")
+    in_processes = prepare(texts).documents
+    assert not in_processes.cached
+    assert (in_processes.checksum, in_processes.counts) == (in_threads.checksum, in_threads.counts)

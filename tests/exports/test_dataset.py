@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from datasets import load_from_disk
 
+import lmkiln
 from lmkiln.errors import KilnError
 
 END = 50256
@@ -54,6 +55,19 @@ def test_padding_has_no_loss_and_a_cut_example_is_not_taught_to_end(export, coco
     assert 0 < result["cut"] == sum(len(row["labels"]) > 30 for row in whole) < 100
     for name, filler in (("input_ids", END), ("attention_mask", 0), ("labels", -100)):
         assert [row[name] for row in padded] == [(row[name] + [filler] * 30)[:30] for row in whole]
+
+
+def test_another_export_does_not_meet_the_cached_maps_of_the_first(export, coco):
+    def lengths(pad_to):
+        lmkiln.export_dataset("coco", {"data.source": "captions.csv"}, out="out", pad_to=pad_to)
+        train = load_from_disk("out")["train"]
+        return train._fingerprint, set(train.map(lambda row: {"length": len(row["labels"])})["length"])
+
+    (first, short), (second, long) = lengths(30), lengths(40)
+    assert (short, long) == ({30}, {40})
+    assert first != second
+    with pytest.raises(KilnError, match="at least 2"):
+        lengths(0)
 
 
 def test_transformers_trainer_takes_a_step_on_it(export, coco):

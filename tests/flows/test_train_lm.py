@@ -21,12 +21,12 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import lmkiln
-from lmkiln.cli.preparing import documents_of
 from lmkiln.corpus.documents import read_documents
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.services.mlflow_server import tracking_uri
 from lmkiln.services.prefect_server import server_for_a_run
 from lmkiln.sources.synthetic import synthetic_captions
+from lmkiln.tasks.outside_flows import corpus_of
 
 TINY = {"model.config": {"hidden_size": 32}, "train.steps": 30}
 DATA_STAGES = ["download", "preprocess", "train-tokenizer", "tokenize"]
@@ -173,7 +173,7 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
         return json.loads(Path(result["model_dir"], name).read_text())
 
     def held_out(seed):
-        documents = documents_of(load_recipe("demo", grown | {"data.holdout.seed": seed}))
+        documents = corpus_of(load_recipe("demo", grown | {"data.holdout.seed": seed}), with_tokenizer=False).documents
         return [flag for batch in read_documents(documents) for flag in batch["holdout"].to_pylist()]
 
     warm = recipe | {"name": "warm", "retrain.start": "champion", "data.holdout.fraction": 0.4}

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from lmkiln.batching.examples import Examples, cut_to_context
-from lmkiln.cli.preparing import documents_and_tokenizer_of
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.evaluation.reference import REFERENCE_FILE, Reference, write_reference
 from lmkiln.models.building import load_model, new_model
@@ -18,6 +17,7 @@ from lmkiln.publishing.release import Release
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.artifact import Artifact
+from lmkiln.tasks.outside_flows import corpus_of
 from lmkiln.tasks.tokenize import tokenize
 from tests.hub_stand_in import hub_stand_in
 
@@ -58,7 +58,7 @@ def exported(tmp_path_factory, kinds):
     @cache
     def export(kind, seed):
         spec, folder = load_recipe("demo", kinds[kind]), tmp_path_factory.mktemp("weights")
-        documents, tokenizer = documents_and_tokenizer_of(spec)
+        _, documents, tokenizer = corpus_of(spec)
         tokens = unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
         torch.manual_seed(seed)
         sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": CONTEXT, "initializer_range": 0.5}

@@ -85,3 +85,9 @@ def test_runs_that_start_together_share_one_new_experiment(client, name):
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda key: start_run(client, Claim(name, key), RunDescription()), "abcd"))
     assert {run.info.experiment_id for run in runs} == {client.get_experiment_by_name(name).experiment_id}
+
+
+def test_an_unknown_name_is_not_offered_mlflows_default_experiment():
+    with pytest.raises(KilnError, match="no runs of Defualt") as error:
+        recent_runs("Defualt", 0)
+    assert "Default" not in str(error.value)

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmkiln.cli.preparing import documents_and_tokenizer_of
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Execution, Learning
+from lmkiln.tasks.outside_flows import corpus_of
 from lmkiln.tasks.tokenize import tokenize
 from lmkiln.training.events import Events
 from lmkiln.training.job import Job
@@ -75,7 +75,7 @@ def plain_text(training_home):
 def make_job(tmp_path):
     def make(overrides=None):
         spec = load_recipe("demo", TINY | {"train.steps": 8, "train.batch_size": 16} | (overrides or {}))
-        documents, tokenizer = documents_and_tokenizer_of(spec)
+        _, documents, tokenizer = corpus_of(spec)
         tokens = unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
         key = uuid.uuid4().hex
         return Job(

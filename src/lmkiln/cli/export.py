@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from lmkiln import api
 from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
 
 app = typer.Typer(help="Write tokenized data for another trainer.", no_args_is_help=True)
@@ -23,15 +24,14 @@ def dataset(
     as_json: JsonOption = False,
 ) -> None:
     """Write a recipe's tokens as a DatasetDict, for datasets.load_from_disk."""
-    from lmkiln.cli.preparing import documents_and_tokenizer_of, recipe_from
+    from lmkiln.cli.data import offering_other_data
+    from lmkiln.recipe.loading import load_recipe, split_arguments
 
-    spec = recipe_from(arguments)
+    recipe = split_arguments(arguments)
+    with offering_other_data(load_recipe(*recipe)):
+        result = api.export_dataset(*recipe, out=out, pad_to=pad_to)
+    from lmkiln.exports.dataset import describe_dataset
 
-    from lmkiln.exports.dataset import check_destination, describe_dataset, export_dataset
-
-    check_destination(out)
-    documents, tokenizer = documents_and_tokenizer_of(spec)
-    result = export_dataset(documents, tokenizer, spec.prompt, out, pad_to, spec.data.min_unique_tokens)
     if as_json:
         print_json(result)
     else:
@@ -58,7 +58,7 @@ def tfrecords(
     as_json: JsonOption = False,
 ) -> None:
     """Write GPT-J training records: rows of 2,049 tokens."""
-    from lmkiln.cli.preparing import data_from
+    from lmkiln.cli.data import data_from
 
     data = data_from(input_dir, ["ftfy"] * ftfy + ["wikitext"] * wikitext, reading or [])
 

@@ -1,8 +1,7 @@
 """lmkiln inspect."""
 
-import logging
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,7 +12,6 @@ from lmkiln.printable import printable
 if TYPE_CHECKING:
     from lmkiln.tokenizer.encoder import Encoder
 
-log = logging.getLogger(__name__)
 SHOWN_CHARS = 600
 SHOWN_TOKENS = 160
 TOKEN_BORDER = "\N{BOX DRAWINGS LIGHT VERTICAL}"
@@ -26,28 +24,19 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show documents as the model will see them."""
-    from lmkiln.cli.preparing import documents_and_tokenizer_of, documents_of, recipe_from
+    from lmkiln.cli.data import offering_other_data
+    from lmkiln.recipe.loading import load_recipe, split_arguments
 
-    spec = recipe_from(arguments)
-    needs_tokenizer = tokens or spec.data.min_unique_tokens
-    documents, tokenizer = documents_and_tokenizer_of(spec) if needs_tokenizer else (documents_of(spec), None)
+    spec = load_recipe(*split_arguments(arguments))
+    from lmkiln.inspecting import inspect_documents
 
-    from lmkiln.corpus.documents import holds_chats
-    from lmkiln.corpus.report import describe_documents
-    from lmkiln.corpus.viewing import view_documents
-    from lmkiln.tokenizer.encoder import load_encoder
-
-    if holds_chats(documents) and not tokenizer:
-        _, tokenizer = documents_and_tokenizer_of(spec)
-    for line in describe_documents(documents):
-        log.info("%s", line)
-    encoder = load_encoder(tokenizer.path) if tokenizer else None
-    views = view_documents(documents, spec.prompt, encoder, tokens, spec.data.min_unique_tokens)
-    for number, view in enumerate(islice(views, limit or None), 1):
+    with offering_other_data(spec):
+        views, encoder = inspect_documents(spec, tokens, limit)
+    for number, view in enumerate(views, 1):
         if as_json:
             print_json(view)
         else:
-            typer.echo("\n".join(_lines(number, view, encoder if tokens else None)) + "\n")
+            typer.echo("\n".join(_lines(number, view, encoder)) + "\n")
 
 
 def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:

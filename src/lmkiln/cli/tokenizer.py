@@ -59,13 +59,13 @@ def compare(
 ) -> None:
     """Show each tokenizer's vocabulary, bytes per token, unknown rate and round-trip losses on one text."""
     from lmkiln.corpus.source_texts import source_texts
-    from lmkiln.recipe.loading import load_recipe, split_arguments
+    from lmkiln.recipe.loading import load_settings, split_arguments
     from lmkiln.recipe.reading import Origin, Reading
     from lmkiln.sources.resolving import resolve_source
     from lmkiln.tokenizer.comparing import compare_tokenizers
 
     sources, overrides = split_arguments(arguments)
-    data = load_recipe([], {"name": "compare", "data.source": on, **overrides}).data
+    data = load_settings({"data.source": on, **overrides}).data
     texts = source_texts(resolve_source(data.part(Origin)), data.part(Reading), "Reading")
     result = compare_tokenizers(sources, pattern, texts)
     if as_json:

@@ -63,7 +63,9 @@ def batch_done(size: int) -> None:
 
 
 def _build(stage: Stage, calls: list[tuple[Any, ...]], title: str, runs_python: bool) -> list[Artifact]:
-    meters, workers = [Meter(call[0].size) for call in calls], min(len(calls), _cores(), MAX_WORKERS)
+    from loky import cpu_count
+
+    meters, workers = [Meter(call[0].size) for call in calls], min(len(calls), cpu_count(), MAX_WORKERS)
     in_processes = runs_python and workers > 1 and sum(meter.size for meter in meters) > BYTES_WORTH_PROCESSES
     name = stage.function.__module__, stage.function.__name__
     with _process_pool(workers) if in_processes else _thread_pool(workers, meters) as pool:
@@ -120,7 +122,3 @@ def _process_pool(workers: int) -> Iterator[Executor]:
     finally:
         # Whatever is still under way is no longer wanted, and a meter does not reach into another process.
         pool.shutdown(kill_workers=True)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

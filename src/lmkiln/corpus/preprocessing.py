@@ -36,6 +36,8 @@ from lmkiln.store.stage import stage
 
 # The readers are part of this stage, so a new version of theirs is a new version of it.
 VERSION = 2 + READERS_VERSION
+# Threads hand the interpreter's lock over at each file. From here on, that costs more than starting processes.
+MANY_FILES = 10_000
 NO_SIDES = {"documents": 0, "train_bytes": 0, "holdout_bytes": 0}
 
 
@@ -71,7 +73,7 @@ def preprocess(
 
 def read_shards(source: Source, split: Split | Side, reading: Reading, clean: Cleaning, needs: Needs) -> list[Artifact]:
     calls = [(shard, reading, clean, split, needs) for shard in plan_shards(source, reading, is_cut=ends_passage)]
-    return map_shards(preprocess_shard, calls, "Reading", clean.runs_python)
+    return map_shards(preprocess_shard, calls, "Reading", clean.runs_python or len(source.files) > MANY_FILES)
 
 
 @stage("preprocess-shard", VERSION)

@@ -25,8 +25,10 @@ SPLITS: dict[str, Side] = {"train": "train", "test": "holdout"}
 DATASET_FILE = "dataset_dict.json"
 
 
-def check_destination(out: Path) -> None:
+def check_export(out: Path, pad_to: int | None) -> None:
     """Only an earlier export is replaced."""
+    if pad_to is not None and pad_to < 2:
+        raise KilnError(f"Rows of {pad_to} tokens hold nothing to learn. Pad to at least 2.")
     is_export = (out / DATASET_FILE).exists() and (out / FRAMING_FILE).exists()
     if out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()) and not is_export:
         raise KilnError(f"{out} already holds other files. Name a new or an empty folder with --out.")
@@ -40,7 +42,7 @@ def export_dataset(
     pad_to: int | None = None,
     min_unique_tokens: int = 0,
 ) -> Counts:
-    check_destination(out)
+    check_export(out, pad_to)
     framing = fit_framing(documents, prompt)
     with scratch_in(out) as scratch:
         counts = _write_splits(documents, tokenizer, framing, pad_to, min_unique_tokens, scratch)
@@ -95,10 +97,12 @@ def _write_splits(
 
 
 def _save_dataset(splits: Path, folder: Path) -> None:
+    """`datasets` saves each split without its rows, and ours then take the place of the empty table, uncopied."""
     import datasets
 
     datasets.disable_progress_bars()
-    tables = {name: datasets.Dataset.from_file(str(splits / name)) for name in SPLITS}
-    # Without a shard of its own, an empty split could not be loaded.
-    shards = {name: None if len(table) else 1 for name, table in tables.items()}
-    datasets.DatasetDict(tables).save_to_disk(folder, num_shards=shards)
+    empty = {name: datasets.Dataset.from_file(str(splits / name)).select([]) for name in SPLITS}
+    datasets.DatasetDict(empty).save_to_disk(folder, num_shards=dict.fromkeys(SPLITS, 1))
+    for name in SPLITS:
+        (table,) = (folder / name).glob("*.arrow")
+        (splits / name).replace(table)

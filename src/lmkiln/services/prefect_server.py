@@ -19,6 +19,9 @@ FOR_ONE_RUN = {
     "PREFECT_SERVER_UI_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    # Or it would note the blocks as registered, and the next server would believe that.
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
 }
 # Seconds between the server's rounds. Most are 5 by default, and take their time from training.
 ROUNDS = {"SCHEDULER_RECENT_DEPLOYMENTS": 15} | dict.fromkeys(

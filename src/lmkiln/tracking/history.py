@@ -18,6 +18,7 @@ from lmkiln.tracking.runs import KEY_TAG
 from lmkiln.tracking.sweeps import BEST_SCORE, STANDING_TAG
 
 PAGE = 1000
+DEFAULT_EXPERIMENT_ID = "0"
 
 
 def recent_runs(name: str | None, limit: int) -> list[dict[str, Any]]:
@@ -41,7 +42,8 @@ def recent_runs(name: str | None, limit: int) -> list[dict[str, Any]]:
 def _experiment_names(client: MlflowClient, name: str | None) -> dict[str, str]:
     names = {each.experiment_id: each.name for each in all_pages(client.search_experiments)}
     if name and name not in names.values():
-        raise KilnError(f"MLflow has no runs of {name}. {did_you_mean(name, names.values())}")
+        chosen_by_someone = (each for number, each in names.items() if number != DEFAULT_EXPERIMENT_ID)
+        raise KilnError(f"MLflow has no runs of {name}. {did_you_mean(name, chosen_by_someone)}")
     return {number: each for number, each in names.items() if each == (name or each)}
 
 

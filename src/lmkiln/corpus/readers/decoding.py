@@ -1,6 +1,7 @@
 """Any text file as UTF-8 with LF line ends. Bytes that do not decode stay invalid, for the reader to find and place."""
 
 import codecs
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -101,7 +102,8 @@ def _transcoded(entry: Entry, setting: str | None) -> Iterator[bytes]:
 
 
 def _raw_chunks(entry: Entry, mark_length: int) -> Iterator[bytes]:
-    position, stop = entry.span.start or mark_length, entry.span.stop or float("inf")
+    # A read takes all the memory that it asks for, however small the file.
+    position, stop = entry.span.start or mark_length, entry.span.stop or (entry.file.size if entry.file else math.inf)
     if entry.span.start:
         entry.stream.seek(position)
     else:

@@ -1,0 +1,27 @@
+"""From a recipe to its documents, as the model will see them."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+
+from lmkiln.corpus.documents import holds_chats
+from lmkiln.corpus.report import describe_documents
+from lmkiln.corpus.viewing import View, view_documents
+from lmkiln.recipe.schema import Recipe
+from lmkiln.tasks.outside_flows import corpus_of
+from lmkiln.tokenizer.encoder import Encoder, load_encoder
+
+log = logging.getLogger(__name__)
+
+
+def inspect_documents(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iterator[View], Encoder | None]:
+    """A limit of 0 means all. The encoder is there if the tokens are."""
+    _, documents, tokenizer = corpus_of(spec, with_tokens)
+    # A chat's template is the tokenizer's.
+    if holds_chats(documents) and not tokenizer:
+        tokenizer = corpus_of(spec).tokenizer
+    for line in describe_documents(documents):
+        log.info("%s", line)
+    encoder = load_encoder(tokenizer.path) if tokenizer else None
+    views = view_documents(documents, spec.prompt, encoder, with_tokens, spec.data.min_unique_tokens)
+    return islice(views, limit or None), encoder if with_tokens else None
