@@ -19,7 +19,7 @@ from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Training
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.training.command import KEEP_FREED_MEMORY
+from lmkiln.training.command import MALLOC_SETTINGS
 from lmkiln.training.hardware import Hardware
 
 CONTEXT, RATE = 512, 1e-4
@@ -100,7 +100,7 @@ def tuned_peers(contest, options):
         padded = {f"Trainer, padded to 65, {n} a pass": {"pad_to": 65, "micro_batch": n} for n in options.pass_sizes}
         peers = dict([best_setting(contest, padded, options)]) | peers
     if HARDWARE.device.type == "cpu":
-        peers["That TRL, with lmkiln's malloc settings"] = setting | {"environment": KEEP_FREED_MEMORY}
+        peers["That TRL, with lmkiln's malloc settings"] = setting | {"environment": MALLOC_SETTINGS}
     return peers
 
 
@@ -137,7 +137,7 @@ def main():
         contest = Contest(options, Path(out))
         peers = tuned_peers(contest, options)
         rows = [row for size in options.batch_sizes for row in compare_speed(contest, peers, size, options)]
-        print_table(["Examples a step", "Trainer", "Examples a second", "lmkiln is"], rows)
+        print_table(["Examples a step", "Loop", "Examples a second", "lmkiln is"], rows)
         if options.quality_steps:
             compare_quality(contest, peers, options.batch_sizes[0], options.quality_steps)
 

@@ -10,6 +10,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from lmkiln.errors import KilnError
 from lmkiln.models.export import generation_options
+from lmkiln.models.kernels import quick_fp32
 from lmkiln.progress import progress
 from lmkiln.recipe.sampling import Sampling
 
@@ -29,7 +30,7 @@ def continue_prompts(
     """The new ids of each, without the end token. `watch` is shown a lone prompt's new ids as they grow."""
     torch.manual_seed(seed)
     drawn: dict[int, list[int]] = {}
-    with progress("Sampling", len(prompts), "samples") as work:
+    with quick_fp32(model.device), progress("Sampling", len(prompts), "samples") as work:
         for batch in _batches(prompts):
             ids = torch.tensor([prompts[number] for number in batch], device=model.device)
             options = _options(sampling, end_id, ids.shape[1], context_length)

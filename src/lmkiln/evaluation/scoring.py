@@ -11,7 +11,7 @@ from lmkiln.batching.examples import Examples
 from lmkiln.corpus.framing import Framing
 from lmkiln.evaluation.framed import block_starts, framed_blocks
 from lmkiln.evaluation.scores import Scores
-from lmkiln.models.kernels import fuse_activations
+from lmkiln.models.kernels import fuse_activations, quick_fp32
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.probe import fast_path_obstacle
 from lmkiln.progress import progress
@@ -48,9 +48,10 @@ class Scorer:
     @torch.no_grad()
     def summed_losses(self, groups: Sequence[Examples]) -> list[float]:
         summed = [0.0] * len(groups)
-        with progress("Scoring", sum(examples.supervised for examples in groups), "tokens") as work:
+        tokens, device = sum(examples.supervised for examples in groups), self.loss.model.device
+        with quick_fp32(device), progress("Scoring", tokens, "tokens") as work:
             for number, examples in enumerate(groups):
                 for batch in self.layout.micro_batches(examples):
-                    summed[number] += self.loss(batch.to(self.loss.model.device)).item()
+                    summed[number] += self.loss(batch.to(device)).item()
                     work.advance(len(batch.targets.ids))
         return summed

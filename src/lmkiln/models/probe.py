@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from lmkiln.batching.examples import Examples
 from lmkiln.batching.trees import sorted_by_prefix, tree_batch
 from lmkiln.models.attention import OUR_ATTENTION, attention
+from lmkiln.models.kernels import quick_fp32
 from lmkiln.models.loss import balance_weight, hidden_states, row_multiple
 
 TOLERANCE = 1e-3
@@ -27,7 +28,8 @@ def fast_path_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     was_training = model.training
     model.eval()
     try:
-        return _compare(model, _branching_examples(head.out_features, max(longest, 2)))
+        with quick_fp32(model.device):
+            return _compare(model, _branching_examples(head.out_features, max(longest, 2)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that cannot take our attention may fail in any way

@@ -11,6 +11,7 @@ from lmkiln.recipe.training import Execution
 
 # glibc hands large blocks back at once, and each step would then fault all its tensors in again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**26)}
+MALLOC_SETTINGS = KEEP_FREED_MEMORY | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # transparent huge pages
 # Kubeflow, MPI and `accelerate launch` set these. accelerate would obey, and wait for ranks that nobody starts.
 OF_OTHER_LAUNCHERS = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|(ACCELERATE|PET|PMI|MPI|(OMPI|MV2)_COMM_WORLD)_\w+")
 
@@ -21,7 +22,7 @@ def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
 
     processes, cores = _process_count(execution), cpu_count()
     # The working folder's own modules must not stand in for ours.
-    command, defaults = [sys.executable, "-m", "lmkiln.training"], KEEP_FREED_MEMORY | {"PYTHONSAFEPATH": "1"}
+    command, defaults = [sys.executable, "-m", "lmkiln.training"], MALLOC_SETTINGS | {"PYTHONSAFEPATH": "1"}
     if processes * execution.hosts > 1:
         command[1:1] = ["-m", "lmkiln.training.torchrun", f"--nproc-per-node={processes}"]
     # torch takes every core of the host, whatever a container's quota and the other ranks.
