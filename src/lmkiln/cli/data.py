@@ -1,15 +1,15 @@
 """What the commands that read data outside a run share."""
 
-import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 from lmkiln.errors import KilnError, did_you_mean
-from lmkiln.recipe.loading import load_recipe, load_settings, split_arguments
+from lmkiln.recipe.loading import load_settings, split_arguments
 from lmkiln.recipe.reading import Origin, Reading
 from lmkiln.recipe.schema import Data, Recipe
-from lmkiln.sources.source import SourceUnavailable
+from lmkiln.tasks.other_data import lmkiln_command, offering_other_data
 
 
 def data_from(source: str, cleaners: list[str], arguments: Sequence[str]) -> Data:
@@ -23,16 +23,6 @@ def data_from(source: str, cleaners: list[str], arguments: Sequence[str]) -> Dat
     return load_settings({"data.source": source, "data.clean": cleaners, **overrides}).data
 
 
-@contextmanager
-def offering_other_data(spec: Recipe) -> Iterator[None]:
-    """Repeats the command as it was typed, for when the coco recipe's published data is out of reach."""
-    try:
-        yield
-    except SourceUnavailable as error:
-        if spec.data.source != load_recipe("coco").data.source:
-            raise
-        typed = shlex.join(["lmkiln", *sys.argv[1:]])
-        raise SourceUnavailable(
-            f"{error}\nWith your own copy of data.pt:\n{typed} data.source=/path/to/data.pt\n"
-            f"With synthetic captions:\n{typed} data.source=builtin://captions"
-        ) from error
+def offering_to_repeat(spec: Recipe) -> AbstractContextManager[None]:
+    """The command as it was typed, on other data."""
+    return offering_other_data(spec, partial(lmkiln_command, sys.argv[1:]), {})

@@ -24,11 +24,11 @@ def dataset(
     as_json: JsonOption = False,
 ) -> None:
     """Write a recipe's tokens as a DatasetDict, for datasets.load_from_disk."""
-    from lmkiln.cli.data import offering_other_data
+    from lmkiln.cli.data import offering_to_repeat
     from lmkiln.recipe.loading import load_recipe, split_arguments
 
     recipe = split_arguments(arguments)
-    with offering_other_data(load_recipe(*recipe)):
+    with offering_to_repeat(load_recipe(*recipe)):
         result = api.export_dataset(*recipe, out=out, pad_to=pad_to)
     from lmkiln.exports.dataset import describe_dataset
 

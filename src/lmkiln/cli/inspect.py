@@ -24,13 +24,13 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show documents as the model will see them."""
-    from lmkiln.cli.data import offering_other_data
+    from lmkiln.cli.data import offering_to_repeat
     from lmkiln.recipe.loading import load_recipe, split_arguments
 
     spec = load_recipe(*split_arguments(arguments))
     from lmkiln.inspecting import inspect_documents
 
-    with offering_other_data(spec):
+    with offering_to_repeat(spec):
         views, encoder = inspect_documents(spec, tokens, limit)
     for number, view in enumerate(views, 1):
         if as_json:
