@@ -19,7 +19,8 @@ def shortened(text: str, most: int) -> str:
 
 
 def excerpt(value: object) -> str:
-    return repr(shortened(str(value), EXCERPT_CHARACTERS).encode(errors="replace").decode())
+    text = str(value)
+    return repr(text[:EXCERPT_CHARACTERS].encode(errors="replace").decode() + "..." * (len(text) > EXCERPT_CHARACTERS))
 
 
 def spoken_duration(seconds: float) -> str:
