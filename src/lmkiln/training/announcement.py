@@ -30,7 +30,8 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
             f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
             f"token. model.context_length={data.tokens.longest - 1} would hold them all."
         )
-    if trainer.compiled:
+    # With `minutes`, the timed steps have compiled it, and a guess would only contradict them.
+    if trainer.compiled and not trainer.job.learning.minutes:
         events.note(
             expectation("Compiling first. At this device's usual rate, training takes about", trainer.expected_seconds)
         )
