@@ -136,6 +136,12 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert all(weight.isfinite().all() for weight in train(job=job).weights.values())
 
 
+def test_a_run_of_minutes_gives_no_guess_at_its_time(train, monkeypatch):
+    monkeypatch.setattr("lmkiln.training.trainer.compile_layers", lambda model, shapes_vary: None)
+    assert "usual rate" in train({"train.compile": True}).notes
+    assert "usual rate" not in train({"train.compile": True, "train.steps": None, "train.minutes": 0.01}).notes
+
+
 def test_minutes_become_steps_once_and_a_resumed_run_keeps_them(train, make_job):
     job = make_job({"train.steps": None, "train.minutes": 0.01})
     first, again = train(job=job), train(job=job)
