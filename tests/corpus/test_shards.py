@@ -26,9 +26,12 @@ def plan(files):
 def test_adding_a_file_to_a_hundred_redoes_the_files_of_one_shard(position, seed):
     files = [file((seed, number)) for number in range(100)]
     grown = [*files[:position], file((seed, "new")), *files[position:]]
-    before, after = {shard.checksum for shard in plan(files)}, plan(grown)
+    before, after = plan(files), plan(grown)
     assert [member for shard in after for member in shard.files] == grown
-    assert len(before - {shard.checksum for shard in after}) <= 1
+    redone = {shard.checksum for shard in before} - {shard.checksum for shard in after}
+    # A bucket that no checksum ended is cut at the cap, and that border moves with a file before it.
+    weights = (shard.size + len(shard.files) * shards.BYTES_FOR_A_FILE for shard in [*before, *after])
+    assert len(redone) <= 1 + (max(weights) >= shards.RANGE_BYTES)
 
 
 def test_many_tiny_files_make_few_shards_even_if_they_are_all_alike():

@@ -53,7 +53,7 @@ def file_shard(file: SourceFile) -> Shard:
 
 
 def _buckets(files: Sequence[SourceFile]) -> Iterator[Shard]:
-    """Each file's own checksum decides whether a bucket ends with it, so a new file moves no other border."""
+    """Each file's own checksum decides whether a bucket ends with it, so a new file moves no border but a cap's."""
     bucket: list[SourceFile] = []
     weight = 0
     for file in files:
