@@ -5,7 +5,8 @@ import shlex
 
 from prefect.runtime import deployment
 
-from lmkiln.tasks.other_data import Settings, lmkiln_command
+from lmkiln.recipe.merging import Settings
+from lmkiln.tasks.other_data import lmkiln_command
 
 # It takes a few minutes on a CPU.
 SHORT_RUN = {"train.steps": 100, "train.batch_size": 32, "train.lr": 0.0003, "train.warmup": 10}

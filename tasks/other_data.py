@@ -3,15 +3,14 @@
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from lmkiln.recipe.loading import load_recipe
+from lmkiln.recipe.merging import Settings
 from lmkiln.recipe.schema import Recipe
 from lmkiln.sources.source import SourceUnavailable
 
 OWN_COPY = {"data.source": "/path/to/data.pt"}
 SYNTHETIC = {"data.source": "builtin://captions"}
-Settings = dict[str, Any]
 
 
 @contextmanager

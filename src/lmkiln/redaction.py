@@ -11,7 +11,7 @@ HIDDEN = "***"
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSPHRASE|KEY|KEY_ID|AUTH_STRING)$", re.IGNORECASE)
 # A shorter value is a word or a number, and would be found in innocent text.
 SHORTEST_SECRET = 8
-LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 AFTER_PATH = re.compile(r"(://[^?#\s]*)\S*")
 # A query after a path, which some libraries log with no host. After a # it is none: MLflow's pages keep settings there.
 QUERY = re.compile(r"""(?<![^\s"'<>])((?=[^\s"'<>?#]*/)[^\s"'<>?#]*+\?)[^\s"'<>#=]*=[^\s"'<>#]*""")

@@ -80,13 +80,6 @@ def test_without_the_data_of_coco_it_offers_commands_to_paste():
     options = {"env": os.environ | {"HF_HUB_OFFLINE": "1"}, "capture_output": True, "text": True}
     offered = subprocess.run(command, **options).stderr.splitlines()[-1]
     assert offered == "lmkiln inspect coco --limit 1 data.source=builtin://captions"
-    assert "Similarity: " in subprocess.run([command[0], *offered.split()[1:]], **options).stdout
-
-
-def test_coco_out_of_reach_gives_the_typed_command_on_other_data():
-    command = [Path(sys.executable).with_name("lmkiln"), "inspect", "coco", "--limit", "1"]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    *_, way_out = subprocess.run(command, env=offline, capture_output=True, text=True).stderr.splitlines()
-    assert way_out == "lmkiln inspect coco --limit 1 data.source=builtin://captions"
-    done = subprocess.run([command[0], *way_out.split()[1:]], env=offline, capture_output=True, text=True, check=True)
-    assert "photo of a" in done.stdout
+    shown = subprocess.run([command[0], *offered.split()[1:]], **options, check=True).stdout
+    assert "Similarity: " in shown
+    assert "photo of a" in shown

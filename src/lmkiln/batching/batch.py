@@ -51,9 +51,11 @@ class Batch:
     tree: Tree | None = None
 
     def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
         # A thread starts on the first GPU, where pinning would give every rank a context of its own.
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            return self if device.type == "cpu" else _move(self, device)
+            return _move(self, device)
 
 
 def long_tensor(array: np.ndarray) -> torch.Tensor:

@@ -10,8 +10,12 @@ from lmkiln.lifeline import owned_environment
 from lmkiln.recipe.training import Execution
 
 # glibc hands large blocks back at once, and each step would then fault all its tensors in again.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_TOP_PAD_": str(2**26)}
-MALLOC_SETTINGS = KEEP_FREED_MEMORY | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # transparent huge pages
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages
+}
 # Kubeflow, MPI and `accelerate launch` set these. accelerate would obey, and wait for ranks that nobody starts.
 OF_OTHER_LAUNCHERS = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|(ACCELERATE|PET|PMI|MPI|(OMPI|MV2)_COMM_WORLD)_\w+")
 

@@ -69,7 +69,7 @@ def assist_training(inputs: TrainingInputs, around: Surroundings) -> tuple[Count
     store = open_store()
     with store.scratch() as unused:
         job = _job(inputs, around, unused).model_copy(update={"assists": True})
-        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, inputs.key)):
+        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, job.key)):
             return built.counts, True
         with watching(around.listen) as listen:
             return launch(job, listen), False
