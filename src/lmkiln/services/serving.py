@@ -23,14 +23,12 @@ def prefect(port: str) -> None:
     calm = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=2))
     background_workers.Worker = partial(background_workers.Worker, **calm)
     server.Docket = partial(server.Docket, heartbeat_interval=timedelta(minutes=1))
-    _serve(server.create_app(final=True), port)
+    _serve(_prefect_app(), port)
 
 
 def prefect_for_one_run(port: str) -> None:
     exit_with_owner()
-    from prefect.server.api.server import create_app
-
-    _serve(create_app(final=True), port, rest=0)
+    _serve(_prefect_app(), port, rest=0)
 
 
 def mlflow(port: str, database: str, artifact_root: str) -> None:
@@ -48,6 +46,15 @@ def worker() -> None:
 
     _start_collecting()
     work()
+
+
+def _prefect_app() -> App:
+    from prefect.server.api.server import create_app
+
+    from lmkiln.services.prefect_database import create_database
+
+    create_database()
+    return create_app(final=True)
 
 
 def _serve(app: App, port: str, rest: float = 0.4, **options: Any) -> None:
