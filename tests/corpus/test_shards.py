@@ -3,7 +3,7 @@ import pickle
 from itertools import pairwise
 from pathlib import Path
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkiln.corpus import shards
@@ -22,6 +22,7 @@ def plan(files):
     return plan_shards(Source(files), Reading())
 
 
+@settings(max_examples=500)
 @given(st.integers(0, 100), st.integers())
 def test_adding_a_file_to_a_hundred_redoes_the_files_of_one_shard(position, seed):
     files = [file((seed, number)) for number in range(100)]
@@ -29,16 +30,14 @@ def test_adding_a_file_to_a_hundred_redoes_the_files_of_one_shard(position, seed
     before, after = plan(files), plan(grown)
     assert [member for shard in after for member in shard.files] == grown
     redone = {shard.checksum for shard in before} - {shard.checksum for shard in after}
-    # A bucket that no checksum ended is cut at the cap, and that border moves with a file before it.
-    weights = (shard.size + len(shard.files) * shards.BYTES_FOR_A_FILE for shard in [*before, *after])
-    assert len(redone) <= 1 + (max(weights) >= shards.RANGE_BYTES)
+    assert len(redone) <= 1
 
 
 def test_many_tiny_files_make_few_shards_even_if_they_are_all_alike():
     for files in ([file(number, 100) for number in range(20_000)], [file("same", 100) for _ in range(20_000)]):
         counts = [len(shard.files) for shard in plan(files)]
         assert len(counts) < 500
-        assert max(counts) <= 512
+        assert max(counts) <= 1024
 
 
 def test_a_shard_is_known_by_its_bytes_alone_and_pickles():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -82,8 +83,8 @@ class RowCleaner:
         else:
             add_counts(counts, {"chats": len(text)})
             self._clean_chats(left, *turns_of(rows.chats))
-        if len(text):
-            refuse_mixture(counts, [f"The kind changes at {rows.place(0)}."])
+        if is_mixture(counts):
+            refuse_mixture([f"The kind changes at {rows.place(0)}."])
         _drop_by_length(left, self._cleaning)
         return left
 
@@ -121,10 +122,13 @@ class RowCleaner:
         return CLEANERS[cleaner](left.text)
 
 
-def refuse_mixture(counts: Counts, findings: Sequence[str]) -> None:
-    if 0 < counts.get("chats", 0) < counts["documents_in"]:
-        problem = "The data mixes chats and plain text. Narrow the source to files of one kind, as with *.jsonl."
-        raise KilnError("\n".join([problem, *findings]))
+def is_mixture(counts: Counts) -> bool:
+    return bool(0 < counts.get("chats", 0) < counts["documents_in"])
+
+
+def refuse_mixture(findings: Sequence[str]) -> NoReturn:
+    problem = "The data mixes chats and plain text. Narrow the source to files of one kind, as with *.jsonl."
+    raise KilnError("\n".join([problem, *findings]))
 
 
 def _is_blank(texts: pa.Array) -> np.ndarray:

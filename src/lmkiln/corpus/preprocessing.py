@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from lmkiln.corpus.arrays import as_numpy, lengths_of
-from lmkiln.corpus.cleaning import Cleaning, RowCleaner, refuse_mixture, resolve_cleaning
+from lmkiln.corpus.cleaning import Cleaning, RowCleaner, is_mixture, refuse_mixture, resolve_cleaning
 from lmkiln.corpus.documents import HOLDOUT_FILE, ROWS_FILE, on_side
 from lmkiln.corpus.duplicates import count_shared, drop_duplicates
 from lmkiln.corpus.fan_out import batch_done, map_shards
@@ -35,7 +35,7 @@ from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.stage import stage
 
 # The readers are part of this stage, so a new version of theirs is a new version of it.
-VERSION = 2 + READERS_VERSION
+VERSION = 3 + READERS_VERSION
 # Threads hand the interpreter's lock over at each file. From here on, that costs more than starting processes.
 MANY_FILES = 10_000
 NO_SIDES = {"documents": 0, "train_bytes": 0, "holdout_bytes": 0}
@@ -48,6 +48,12 @@ def prepare_documents(source: Source, holdout: Source | None, data: Data, prompt
     )
 
 
+def split_of(documents: Artifact) -> Split | None:
+    """How their sides were chosen. None for a holdout of the user's own."""
+    rule = json.loads((documents.path / HOLDOUT_FILE).read_bytes())
+    return None if "source" in rule else Split(rule["fraction"], rule["seed"], rule["group_by"])
+
+
 @stage("preprocess", VERSION)
 def preprocess(
     data: Source, holdout: Source | Split, reading: Reading, clean: Cleaning, dedup: str, prompt: Needs, *, out: Path
@@ -58,7 +64,8 @@ def preprocess(
     counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
     counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
     findings = [*data.notes, *describe_reading(counts["reading"])]
-    refuse_mixture(counts, findings)
+    if is_mixture(counts):
+        refuse_mixture(findings)
     if dedup != "none":
         add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
     elif not isinstance(holdout, Split):

@@ -19,6 +19,8 @@ from lmkiln.store.checksums import value_checksum
 BUCKET_BYTES = 8 << 20
 # Opening a file costs about as much as this many bytes. It keeps a bucket of tiny files to some 64 of them.
 BYTES_FOR_A_FILE = 128 << 10
+# For many copies of one file. Chance reaches it once in nine million buckets.
+MOST_BUCKETS_IN_ONE = 16
 RANGE_BYTES = 32 << 20
 BORDER_SEARCH_BYTES = 1 << 20
 IsCut = Callable[[bytes], bool]
@@ -53,14 +55,14 @@ def file_shard(file: SourceFile) -> Shard:
 
 
 def _buckets(files: Sequence[SourceFile]) -> Iterator[Shard]:
-    """Each file's own checksum decides whether a bucket ends with it, so a new file moves no border but a cap's."""
+    """Each file's own checksum decides whether a bucket ends with it, so a new file moves no other border."""
     bucket: list[SourceFile] = []
     weight = 0
     for file in files:
         bucket.append(file)
         weight += file.size + BYTES_FOR_A_FILE
         ends_bucket = int(file.checksum[:8], 16) / 16**8 < (file.size + BYTES_FOR_A_FILE) / BUCKET_BYTES
-        if ends_bucket or weight >= RANGE_BYTES or file is files[-1]:
+        if ends_bucket or weight >= MOST_BUCKETS_IN_ONE * BUCKET_BYTES or file is files[-1]:
             yield Shard(tuple(bucket), sum(file.size for file in bucket))
             bucket, weight = [], 0
 
