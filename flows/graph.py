@@ -40,12 +40,12 @@ class Trained(Candidate):
     published: Published | None
 
 
-def prepare_tokens(spec: Recipe) -> Prepared:
-    return tokens_from(download(spec.data, spec.tokenizer, spec.model), spec, Inheritance())
+def prepare_tokens(spec: Recipe, to_score: bool = True) -> Prepared:
+    return tokens_from(download(spec.data, spec.tokenizer, spec.model), spec, Inheritance(), to_score)
 
 
-def tokens_from(inputs: Inputs, spec: Recipe, inherited: Inheritance) -> Prepared:
-    documents = preprocess(inputs, spec.data, spec.prompt)
+def tokens_from(inputs: Inputs, spec: Recipe, inherited: Inheritance, to_score: bool = True) -> Prepared:
+    documents = preprocess(inputs, spec.data, spec.prompt, to_score)
     tokenizer = train_tokenizer(documents, inputs, spec.tokenizer, spec.prompt, inherited.tokenizer)
     tokens = tokenize(documents, tokenizer, spec.data, inherited.pinned(spec.prompt))
     report = report_data(inputs, documents, tokenizer, tokens)

@@ -17,5 +17,5 @@ def prepare_data(recipe: str | list[str], overrides: dict[str, Any] | None = Non
     """Download, clean, split and tokenize a recipe's data."""
     spec = load_recipe(recipe, overrides)
     with recording_stages() as stages:
-        data = prepare_tokens(spec)
+        data = prepare_tokens(spec, to_score=False)
     return shown_in_prefect(summarize_data(spec.name, stages, data))

@@ -36,7 +36,8 @@ def enter(
     inputs: Inputs,
 ) -> "ModelVersion":
     """`start` is the model whose weights it began with."""
-    rule = HoldoutRule.of(spec.data, spec.prompt).with_hashes(result.held_out.documents, resolve_cleaning(spec.data))
+    documents = result.held_out.documents
+    rule = HoldoutRule.of(documents, spec.data, spec.prompt).with_hashes(documents, resolve_cleaning(spec.data))
     ancestors = ancestors_rules(client, spec.name, fetch_model(start)) if start and FRAMING_FILE in start.files else []
     pedigree = Pedigree(
         rules=inherited_rules(rule, ancestors),

@@ -18,10 +18,10 @@ class Corpus(NamedTuple):
     tokenizer: Artifact | None
 
 
-def corpus_of(spec: Recipe, with_tokenizer: bool = True) -> Corpus:
+def corpus_of(spec: Recipe, with_tokenizer: bool = True, to_score: bool = False) -> Corpus:
     """Without the tokenizer, local data needs no network. A filter that counts tokens brings it all the same."""
     wanted = with_tokenizer or spec.data.min_unique_tokens
     inputs = unwrap(download)(spec.data, *((spec.tokenizer, spec.model) if wanted else (Tokenizer(), Model())))
-    documents = unwrap(preprocess)(inputs, spec.data, spec.prompt)
+    documents = unwrap(preprocess)(inputs, spec.data, spec.prompt, to_score)
     tokenizer = unwrap(train_tokenizer)(documents, inputs, spec.tokenizer, spec.prompt) if wanted else None
     return Corpus(inputs, documents, tokenizer)

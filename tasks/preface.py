@@ -53,7 +53,7 @@ class Inheritance:
 
     def if_comparable(self, documents: Artifact, inputs: Inputs, spec: Recipe) -> "Inheritance":
         """Weights that have seen all of today's holdout would pass that on, and no gate could judge their heirs."""
-        if not self.weights or all(map(HoldoutRule.of(spec.data, spec.prompt).has_settings_of, self.rules)):
+        if not self.weights or all(map(HoldoutRule.of(documents, spec.data, spec.prompt).has_settings_of, self.rules)):
             return self
         text = CommonText(HeldOut(documents, spec.prompt), inputs.holdout or inputs.data, spec.data)
         try:

@@ -15,8 +15,10 @@ def _describe(documents: Artifact) -> str:
 
 
 @stage_task("preprocess", _describe)
-def preprocess(inputs: Inputs, data: Data, prompt: Prompt | None) -> Artifact:
+def preprocess(inputs: Inputs, data: Data, prompt: Prompt | None, to_score: bool = False) -> Artifact:
+    """`to_score` if a model is to be trained or evaluated, which takes a holdout."""
     from lmkiln.corpus.preprocessing import prepare_documents
+    from lmkiln.corpus.small_corpora import documents_to_score
 
     with fanning_out(data.cluster):
-        return prepare_documents(inputs.data, inputs.holdout, data, prompt)
+        return (documents_to_score if to_score else prepare_documents)(inputs.data, inputs.holdout, data, prompt)

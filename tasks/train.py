@@ -15,7 +15,7 @@ from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.launcher import Listener
 from lmkiln.training.stage import Surroundings, TrainingInputs, trained_weights
-from lmkiln.wording import spoken_duration
+from lmkiln.wording import counted, spoken_duration
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def _describe(weights: Artifact) -> str:
     counts = weights.counts
     best = "" if counts["best_step"] == counts["steps"] else f"; step {counts['best_step']:,} scored best"
     speed = f"{counts['examples_per_second']:,.1f} examples and {counts['tokens_per_second']:,.0f} tokens a second"
-    return f"{counts['steps']:,} steps in {spoken_duration(counts['train_seconds'])}, {speed}{best}"
+    return f"{counted(counts['steps'], 'step')} in {spoken_duration(counts['train_seconds'])}, {speed}{best}"
 
 
 @stage_task("train", _describe)

@@ -31,7 +31,7 @@ def evaluate_model(model: str, spec: Recipe) -> dict[str, Any]:
 
 
 def _held_out_text(spec: Recipe) -> CommonText:
-    inputs, documents, tokenizer = corpus_of(spec, with_tokenizer=False)
+    inputs, documents, tokenizer = corpus_of(spec, with_tokenizer=False, to_score=True)
     held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
     return CommonText(held_out, inputs.holdout or inputs.data, spec.data)
 

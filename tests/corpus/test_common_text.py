@@ -35,7 +35,8 @@ class Trained:
         self.documents = unwrap(preprocess)(inputs, spec.data, spec.prompt)
         self.text = CommonText(HeldOut(self.documents, spec.prompt), inputs.holdout or inputs.data, spec.data)
         self.framing = fit_framing(self.documents, spec.prompt)
-        rule = HoldoutRule.of(spec.data, spec.prompt).with_hashes(self.documents, resolve_cleaning(spec.data))
+        rule = HoldoutRule.of(self.documents, spec.data, spec.prompt)
+        rule = rule.with_hashes(self.documents, resolve_cleaning(spec.data))
         rules = inherited_rules(rule, parent.rules if parent else [])
         self.rules = [HoldoutRule.model_validate_json(rule.model_dump_json()) for rule in rules]
 

@@ -103,10 +103,11 @@ def test_for_blocks_of_one_size_the_interval_is_that_of_the_paired_t_test():
     assert found.high < 0
 
 
-def test_of_two_equal_models_one_seems_better_about_once_in_forty_times():
+@pytest.mark.parametrize(("blocks", "shortest"), [(16, 1000), (2, 20), (3, 20), (5, 20)])
+def test_of_two_equal_models_one_seems_better_about_once_in_forty_times(blocks, shortest):
     draw, wins = np.random.default_rng(0), 0
     for _ in range(2000):
-        sizes = draw.integers(1000, 9000, 16)
-        ours, theirs = sizes * draw.normal(2, 0.3, 16) + draw.normal(0, 1, (2, 16)) * sizes**0.5
+        sizes = draw.integers(shortest, 9000, blocks)
+        ours, theirs = sizes * draw.normal(2, 0.3, blocks) + draw.normal(0, 1, (2, blocks)) * sizes**0.5
         wins += compare(scores_of(ours, sizes), scores_of(theirs, sizes)).high < 0
     assert 30 < wins < 75

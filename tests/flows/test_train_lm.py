@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 import lmkiln
 from lmkiln.corpus.documents import read_documents
+from lmkiln.errors import KilnError
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.services.mlflow_server import tracking_uri
 from lmkiln.services.prefect_server import server_for_a_run
@@ -53,6 +54,10 @@ def recipe(tmp_path_factory):
 @pytest.fixture(scope="module")
 def first(recipe):
     return lmkiln.train("demo", recipe)
+
+
+def scored_bytes(result):
+    return int(re.search(r"on ([\d,]+) held-out bytes", result["verdict"])[1].replace(",", ""))
 
 
 def having(result, status):
@@ -166,9 +171,6 @@ def test_evaluate_gives_a_runs_own_score_and_lends_the_template_to_a_model_that_
 
 
 def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_no_ancestor_saw(recipe, tmp_path):
-    def scored_bytes(result):
-        return int(re.search(r"on ([\d,]+) held-out bytes", result["verdict"])[1].replace(",", ""))
-
     def saved(result, name):
         return json.loads(Path(result["model_dir"], name).read_text())
 
@@ -193,11 +195,47 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
     assert (cold["outcome"], scored_bytes(cold), scored_bytes(child)) == ("rejected", expected, expected)
 
     # Now no text is left that all three rules hold out.
-    alone = lmkiln.retrain("demo", grown | {"data.holdout.seed": 3, "data.holdout.fraction": 0.005, "train.steps": 2})
+    alone = lmkiln.retrain("demo", grown | {"data.holdout.seed": 6, "data.holdout.fraction": 0.005, "train.steps": 2})
     assert re.search(
-        "cannot be compared with version 2: that takes 6 texts .* `lmkiln promote warm 4`", alone["verdict"]
+        "cannot be compared with version 2: that takes 2 texts .* `lmkiln promote warm 4`", alone["verdict"]
     )
     assert (alone["champion_version"], alone["plan"]["config"]) == (2, parent["plan"]["config"])
+
+
+def test_generating_passes_over_defaults_that_were_meant_for_another_runtime(first, tmp_path):
+    folder = shutil.copytree(first["model_dir"], tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": -1, "top_p": 0, "max_new_tokens": 1}')
+    samples = lmkiln.generate(folder, count=20, seed=0)
+    assert samples == lmkiln.generate(first["model_dir"], count=20, seed=0, max_new_tokens=1)
+
+
+def test_a_few_pages_of_text_get_a_holdout_and_a_gate_that_scores_nothing_trained_on(tmp_path):
+    def write(lines):
+        (tmp_path / "pages.txt").write_text("\n".join(lines))
+
+    def sides(fraction):
+        views = lmkiln.inspect("text", pages | {"data.holdout.fraction": fraction}, limit=0)
+        return {view["text"]: view["split"] for view in views}
+
+    pages = TINY | {"name": "pages", "data.source": tmp_path / "pages.txt", "data.document": "line"}
+    write(list(dict.fromkeys(synthetic_captions()["texts"].to_pylist()))[:200])
+    usual, wider = sides(0.05), sides(0.2)
+    few = [text for text, side in usual.items() if side == "train"][:40]
+    write(few)
+    assert lmkiln.prepare("text", pages)["data"]["holdout_tokens"] == 0
+    with pytest.raises(KilnError, match="No text fell into the holdout"):
+        lmkiln.train("text", pages | {"data.holdout.fraction": 0.05})
+
+    weak, better = (lmkiln.train("text", pages | {"train.steps": steps}) for steps in (1, 30))
+    assert (weak["outcome"], better["outcome"]) == ("promoted", "promoted")
+    assert scored_bytes(better) == sum(len(text) for text in few if wider[text] == "holdout")
+    assert having(lmkiln.plan("text", pages), "cached") == DATA_STAGES + MODEL_STAGES
+    score = lmkiln.evaluate("pages@champion", "text", pages)["holdout_bits_per_byte"]
+    assert score == pytest.approx(better["metrics"]["holdout_bits_per_byte"])
+
+    # What is left makes the holdout wider still, over text that the champion has trained on.
+    write(text for text in few if wider[text] == "train")
+    assert "cannot be compared with version 2" in lmkiln.train("text", pages)["verdict"]
 
 
 def test_a_new_tracking_server_gets_the_whole_history_without_training(first, recipe, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ class CommonText:
     data: Data
 
     def rows(self, rules: Sequence[HoldoutRule]) -> pa.RecordBatch | None:
-        own = HoldoutRule.of(self.data, self.held_out.prompt)
+        own = HoldoutRule.of(self.held_out.documents, self.data, self.held_out.prompt)
         others = {rule.model_dump_json(): rule for rule in rules if not (rule.split and rule.has_settings_of(own))}
         tests = [self._test_of(rule) for rule in others.values()]
         return lowest_hashes(_passing(rows, tests) for rows in self.held_out.batches())
@@ -55,7 +55,7 @@ class CommonText:
 
     def _read_again(self, needs: Needs) -> Iterator[pa.RecordBatch]:
         """Only a group gives a row the same side whatever its columns."""
-        rule = HoldoutRule.of(self.data, None)
+        rule = HoldoutRule.of(self.held_out.documents, self.data, None)
         split: Split | Side = rule.split if rule.split and rule.split.group_by else "holdout"
         return read_held_out(self.source, split, rule.reading, resolve_cleaning(self.data), needs)
 

@@ -14,7 +14,7 @@ SIDES: tuple[Side, Side] = ("train", "holdout")
 RULE_VERSION = 1
 NO_HOLDOUT = (
     "No text fell into the holdout, so a model could not be scored. "
-    "Add data, raise data.holdout.fraction (to 0.2, say), or name a data.holdout.source."
+    "Add data, raise data.holdout.fraction, or name a data.holdout.source."
 )
 
 

@@ -17,7 +17,7 @@ from lmkiln.corpus.documents import Part, read_documents
 from lmkiln.corpus.held_out import rows_on
 from lmkiln.corpus.holdout import RULE_VERSION, Side
 from lmkiln.corpus.own_cleaner import OwnCleaner
-from lmkiln.corpus.preprocessing import needs_of, read_shards
+from lmkiln.corpus.preprocessing import needs_of, read_shards, split_of
 from lmkiln.corpus.splitting import Needs, Split
 from lmkiln.errors import KilnError
 from lmkiln.recipe.prompt import Prompt
@@ -46,13 +46,13 @@ class HoldoutRule(BaseModel):
     """The lowest hashes that were trained on, for a holdout of the user's own."""
 
     @classmethod
-    def of(cls, data: Data, prompt: Prompt | None) -> Self:
-        needs, holdout = needs_of(prompt), data.holdout
+    def of(cls, documents: Artifact, data: Data, prompt: Prompt | None) -> Self:
+        needs = needs_of(prompt)
         return cls(
             reading=data.part(Reading),
             cleaners=_names(resolve_cleaning(data)),
             needs=Needs(needs.prompted, needs.columns, tuple(name for name in needs.scores if name in needs.columns)),
-            split=None if holdout.source else Split(holdout.fraction, holdout.seed, holdout.group_by),
+            split=split_of(documents),
         )
 
     def with_hashes(self, documents: Artifact, cleaning: Cleaning) -> Self:

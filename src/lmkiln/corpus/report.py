@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from lmkiln.corpus.holdout import NO_HOLDOUT
 from lmkiln.corpus.readers.report import describe_reading
 from lmkiln.corpus.tally import LAST_LENGTH_BUCKET, describe_drops
 from lmkiln.sources.source import Source
@@ -76,7 +75,7 @@ def _describe_chats(counts: Counts, total: int) -> str:
 
 def _cautions(documents: Artifact, counts: Counts) -> Iterator[str]:
     if not counts["holdout_tokens"]:
-        yield NO_HOLDOUT
+        yield "No text fell into the holdout. Training needs one, and takes a larger share unless the recipe sets it."
     if spelling := counts["spell_end_token"]:
         hint = f" If it lies between the documents of a text file, set 'data.separator={counts['end_token']}'."
         yield f"The end token is spelled in {spelling:,} of the documents, and stays text there." + (

@@ -46,7 +46,7 @@ def common_rows(text: CommonText, rules: Sequence[HoldoutRule]) -> pa.RecordBatc
 
 def _require_enough(rows: pa.RecordBatch | None) -> None:
     if (count := len(rows["hash"].unique()) if rows else 0) < FEWEST_TEXTS:
-        raise NotComparable(f"that takes {FEWEST_TEXTS} texts that both kept out of training, and there are {count}")
+        raise NotComparable(f"that takes {FEWEST_TEXTS} texts that both kept out of training, not {count}")
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import numpy as np
 # What it costs to spell a byte out. With this charge, a lossy tokenizer's bits restore the whole text like any other's.
 BITS_PER_LOST_BYTE = 8
 CONFIDENCE = 0.95
-# Fewer could not reach that confidence by their signs alone, even if all favoured one model.
-FEWEST_TEXTS = 6
+# One has no spread to tell chance by.
+FEWEST_TEXTS = 2
 
 
 class NotComparable(Exception):
@@ -60,11 +60,13 @@ class Comparison:
 
 
 def compare(candidate: Scores, champion: Scores) -> Comparison:
-    """Paired by block, so how hard a text is cancels out. Student's interval for a ratio of two sums."""
+    """Paired by block, so how hard a text is cancels out. Student's interval, with the jackknife's error."""
     from scipy.special import stdtrit
 
     sizes, differences = np.array(candidate.sizes), candidate.bits - champion.bits
     mean, count = float(differences.sum() / sizes.sum()), len(sizes)
-    error = np.std(differences - mean * sizes, ddof=1) / math.sqrt(count) / sizes.mean()
+    # Among a few blocks, the residuals' own spread is too small: a long block draws the mean to itself.
+    without_each = (differences.sum() - differences) / (sizes.sum() - sizes)
+    error = np.std(without_each) * math.sqrt(count - 1)
     margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
     return Comparison(candidate.bits_per_byte, champion.bits_per_byte, mean - margin, mean + margin, int(sizes.sum()))

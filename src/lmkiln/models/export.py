@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from lmkiln.corpus.framing import FRAMING_FILE
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.store.artifact import Artifact, Counts
@@ -38,11 +40,16 @@ def generation_options(sampling: Sampling, end_id: int) -> dict[str, Any]:
 
 
 def saved_sampling(folder: Path) -> Sampling:
-    """A model's own defaults, where it has any."""
+    """A model's own defaults, where it has any. Those meant for another runtime, such as a top_k of -1, give way."""
     path = folder / "generation_config.json"
     saved = json.loads(path.read_bytes()) if path.exists() else {}
     given = {name: saved[name] for name in Sampling.model_fields if saved.get(name) is not None}
-    return Sampling(**given | ({"temperature": 0} if saved.get("do_sample") is False else {}))
+    given |= {"temperature": 0} if saved.get("do_sample") is False else {}
+    try:
+        return Sampling(**given)
+    except ValidationError as error:
+        unusable = {mistake["loc"][0] for mistake in error.errors()}
+        return Sampling(**{name: value for name, value in given.items() if name not in unusable})
 
 
 def _link_or_copy(source: str, target: str) -> None:

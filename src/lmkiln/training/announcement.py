@@ -3,6 +3,7 @@
 from lmkiln.training.events import Events
 from lmkiln.training.pace import expectation
 from lmkiln.training.trainer import Trainer
+from lmkiln.wording import counted
 
 
 def announce(trainer: Trainer, events: Events, step: int) -> None:
@@ -11,7 +12,7 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
         events.note(f"Resuming from the checkpoint of step {step:,}.")
     else:
         events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": model.num_parameters()})
-    unit, fast_path = ("examples", "shared prefixes") if data.tokens.prompted else ("rows", "packed rows")
+    unit, fast_path = ("example", "shared prefixes") if data.tokens.prompted else ("row", "packed rows")
     path = f"padded rows, since {trainer.obstacle}" if trainer.obstacle else fast_path
     events.note(
         f"Training {plan.architecture} ({model.num_parameters() / 1e6:,.1f}M parameters, depth {plan.depth}, width "
@@ -19,9 +20,9 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
         f"with {path}."
     )
     events.note(
-        f"{plan.steps:,} steps of {plan.batch_size:,} {unit} ({plan.steps * plan.batch_size / len(data):.2f} epochs): "
-        f"{plan.optimizer} at {plan.lr:.3g}, {plan.warmup:,} steps of warm-up, {plan.schedule}, "
-        f"weight decay {plan.weight_decay:.3g}."
+        f"{counted(plan.steps, 'step')} of {counted(plan.batch_size, unit)} "
+        f"({plan.steps * plan.batch_size / len(data):.2f} epochs): {plan.optimizer} at {plan.lr:.3g}, "
+        f"{counted(plan.warmup, 'step')} of warm-up, {plan.schedule}, weight decay {plan.weight_decay:.3g}."
     )
     if lora := trainer.job.shape.lora:
         events.note(f"LoRA of rank {lora.rank} trains {model.num_parameters(only_trainable=True):,} of the parameters.")
