@@ -3,13 +3,11 @@
 import asyncio
 import gc
 import sys
-from datetime import timedelta
-from functools import partial
-from importlib import import_module
 from typing import Any
 
 from lmkiln.lifeline import exit_with_owner
 from lmkiln.services.addresses import HOST
+from lmkiln.services.idling import calm_prefect
 from lmkiln.services.origins import App, for_own_pages
 
 # An open page holds a connection for good, which would keep a server from stopping.
@@ -17,12 +15,7 @@ SECONDS_FOR_LAST_REQUESTS = 3
 
 
 def prefect(port: str) -> None:
-    background_workers: Any = import_module("prefect.server.api.background_workers")
-    server: Any = import_module("prefect.server.api.server")
-    # Its queue of chores is looked at eight times a second, which takes over 1% of a core, and has no settings.
-    calm = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=2))
-    background_workers.Worker = partial(background_workers.Worker, **calm)
-    server.Docket = partial(server.Docket, heartbeat_interval=timedelta(minutes=1))
+    calm_prefect()
     _serve(_prefect_app(), port)
 
 
