@@ -57,10 +57,24 @@ def test_muon_takes_the_step_of_torchs_own(shape):
     for _ in range(4):
         for weight in theirs:
             weight.grad = torch.randn(shape)
-        muon.muon_step(ours, [weight.grad.clone() for weight in theirs], momenta, 0.1, 0.2, torch.float32)
+        muon.muon_step(
+            ours, [weight.grad.clone() for weight in theirs], momenta, 0.1, 0.2, torch.float32, muon.USUAL_ROUNDS
+        )
         reference.step()
     # torch's works in bf16.
     assert (torch.stack(ours) - torch.stack(theirs)).norm() < 0.03 * (torch.stack(theirs) - start).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("singular_values", [torch.ones(1), torch.ones(48), torch.logspace(0, -1.5, 48)])
+def test_a_small_steps_few_rounds_keep_the_directions_and_bring_their_sizes_near_one(singular_values, dtype):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(size, len(singular_values))).Q for size in (96, 48))
+    rounds = muon.rounds_for((96, 48), step_tokens=1024)
+    assert len(rounds) < len(muon.rounds_for((96, 48), step_tokens=4096))
+    update = muon.orthogonalize((left * singular_values @ right.T)[None], dtype, rounds)[0].float()
+    assert torch.linalg.matrix_norm(left.T @ update @ right - torch.eye(len(singular_values)), 2) < 0.4
+    assert torch.linalg.matrix_norm(update, 2) < 1.4
 
 
 @pytest.mark.parametrize("speed", [{"train.micro_batch_tokens": 40}, {"train.activation_checkpointing": True}])

@@ -1,5 +1,6 @@
 """AdamW for everything, or Muon for the matrices and AdamW for the rest, as one optimizer."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.optim.adamw import adamw
 
 from lmkiln.models.parameters import Role
 from lmkiln.training.job import Plan
-from lmkiln.training.muon import muon_step
+from lmkiln.training.muon import muon_step, rounds_for
 from lmkiln.training.shards import own_part
 
 # Beside Muon, AdamW's rates are these multiples of Muon's.
@@ -26,10 +27,13 @@ class Optimizer(torch.optim.Optimizer):
         for weight, role in ((weight, role) for weight, role in roles.items() if weight.requires_grad):
             muon_shape = weight.shape if role == "matrix" and plan.optimizer == "muon" else None
             members.setdefault((role, muon_shape), []).append(weight)
+        # Fewer rounds have been tried from scratch only.
+        step_tokens = math.inf if pretrained else plan.batch_size * plan.context_length
         groups = [
             {
                 "params": weights,
                 "muon": muon_shape is not None,
+                "rounds": muon_shape and rounds_for(muon_shape, step_tokens),
                 "lr": plan.lr * multiples.get(role, 1),
                 "weight_decay": plan.weight_decay if role == "matrix" else 0,
             }
@@ -55,7 +59,8 @@ class Optimizer(torch.optim.Optimizer):
         if divisor is not None:
             torch._foreach_div_([own_part(gradient) for gradient in gradients], divisor)
         momenta = [self.state[weight]["momentum"] for weight in weights]
-        muon_step(weights, gradients, momenta, group["lr"] * self.rate_share, group["weight_decay"], self.muon_dtype)
+        lr = group["lr"] * self.rate_share
+        muon_step(weights, gradients, momenta, lr, group["weight_decay"], self.muon_dtype, group["rounds"])
 
     def _adamw(self, group: dict[str, Any], weights: list[Any], divisor: torch.Tensor | None) -> None:
         means, squares, steps = (

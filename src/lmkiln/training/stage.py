@@ -47,7 +47,7 @@ class Surroundings:
     listen: Listener
 
 
-@stage("train", version=1)
+@stage("train", version=2)
 def trained_weights(
     tokens: Artifact,
     tokenizer: Artifact,
