@@ -156,6 +156,14 @@ def test_a_run_of_minutes_gives_no_guess_at_its_time(train, monkeypatch):
     assert "usual rate" not in train({"train.compile": True, "train.steps": None, "train.minutes": 0.01}).notes
 
 
+def test_more_minutes_than_a_corpus_can_use_give_the_model_of_four_epochs(train, plain_text):
+    silent = plain_text | {"train.steps": None, "train.batch_size": None}
+    timed, counted = train(silent | {"train.minutes": 1000}), train(silent | {"train.epochs": 4})
+    assert "over 4 epochs would overfit" in timed.notes
+    assert timed.counts["plan"] == counted.counts["plan"]
+    assert timed.values("loss") == counted.values("loss")
+
+
 def test_minutes_become_steps_once_and_a_resumed_run_keeps_them(train, make_job):
     job = make_job({"train.steps": None, "train.minutes": 0.01})
     first, again = train(job=job), train(job=job)

@@ -4,7 +4,7 @@ data:
   source: data/      # a file, folder, glob or URL
   dedup: exact
 train:
-  minutes: 10        # or steps, or epochs; with none of them, as long as the text is worth
+  minutes: 10        # at most; or steps, or epochs; with none of them, as long as the text is worth
 sampling:
   max_new_tokens: 128
 

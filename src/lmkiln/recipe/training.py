@@ -17,7 +17,7 @@ class Learning(Section):
     steps: PositiveInt | None = None
     """Optimizer steps, in place of epochs."""
     minutes: PositiveFloat | None = None
-    """Time to train for, in place of epochs. A timed probe turns it into steps before training starts."""
+    """Time to train for, but for four epochs at most. A timed probe turns it into steps before training starts."""
     batch_size: PositiveInt | None = None
     """Examples (plain text: rows of context_length) in an optimizer step, over all devices."""
     optimizer: Literal["adamw", "muon"] | None = None

@@ -21,7 +21,7 @@ MOST_EVALUATIONS = 20
 
 
 def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str], None]) -> Plan:
-    """With `minutes`, the steps are a first guess, for `with_steps` to replace."""
+    """With `minutes`, the steps are a first guess, for `with_timed_steps` to replace."""
     learning = job.learning
     shape = _pretrained_shape(job) if job.pretrained else _new_shape(job, tokens, hardware)
     data = TrainingSet(tokens, shape["context_length"])
@@ -42,10 +42,18 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
         warmup=0,
         evaluate_every=0,
     )
-    return with_steps(plan, job, steps, (lambda _: None) if learning.minutes else note)
+    return _with_steps(plan, job, steps, (lambda _: None) if learning.minutes else note)
 
 
-def with_steps(plan: Plan, job: Job, steps: int, note: Callable[[str], None]) -> Plan:
+def with_timed_steps(plan: Plan, job: Job, tokens: Tokens, affordable: int, note: Callable[[str], None]) -> Plan:
+    """Time that is left after the last useful epoch would go into learning the corpus by heart."""
+    useful = math.ceil(MOST_EPOCHS * len(TrainingSet(tokens, plan.context_length)) / plan.batch_size)
+    if useful < affordable:
+        note(f"This takes less time, since over {MOST_EPOCHS} epochs would overfit. train.epochs allows more.")
+    return _with_steps(plan, job, min(affordable, useful), note)
+
+
+def _with_steps(plan: Plan, job: Job, steps: int, note: Callable[[str], None]) -> Plan:
     starts_at_zero = plan.optimizer == "muon" and not job.pretrained
     warmup = _warmup_steps(job.learning, steps, "0%" if starts_at_zero else "5%")
     if warmup > steps / 2:
@@ -110,7 +118,7 @@ def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) ->
     parameters = matrix_parameters(depth, tokens.vocab_size)
     affordable = (learning.minutes or DEFAULT_MINUTES) * 60 * hardware.usual_flops / (6 * parameters)
     if learning.minutes:
-        return affordable
+        return min(affordable, MOST_EPOCHS * corpus)
     # A depth that the recipe names gets its full horizon, however long that takes.
     return min(TOKENS_PER_PARAMETER * parameters, MOST_EPOCHS * corpus, math.inf if job.shape.depth else affordable)
 

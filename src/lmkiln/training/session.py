@@ -14,7 +14,7 @@ from lmkiln.training.hardware import Hardware
 from lmkiln.training.job import Job, Plan
 from lmkiln.training.kept import remove_checkpoints
 from lmkiln.training.loop import Loop
-from lmkiln.training.planning import make_plan, with_steps
+from lmkiln.training.planning import make_plan, with_timed_steps
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.review import Review
 from lmkiln.training.starting import save_model
@@ -78,9 +78,9 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
     plan = make_plan(job, tokens, Hardware(ranks.device, ranks.count), events.note)
     if not job.learning.minutes:
         return plan
-    events.note(f"Timing a few steps, to fit {job.learning.minutes:g} minutes.")
+    events.note(f"Timing a few steps, to fit {job.learning.minutes:g} min.")
     steps = steps_in(job.learning.minutes * 60, Trainer(job, plan, tokens, ranks))
-    return with_steps(plan, job, steps, events.note)
+    return with_timed_steps(plan, job, tokens, steps, events.note)
 
 
 def _store_plan(job: Job, plan: Plan) -> None:
