@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import GPT2Config
 
 from lmkiln.errors import KilnError
 from lmkiln.models.building import new_model
@@ -42,6 +43,14 @@ def test_the_default_horizon_is_at_most_four_epochs_and_half_an_hour(make_job, s
     assert tokens_of(plan) <= 4.05 * size
     assert 6 * matrix_parameters(plan.depth, 8192) * tokens_of(plan) <= 1.01 * 1800 * hardware.usual_flops
     assert plan.steps >= 100
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(10, 4), (400, 8), (1536, 32), (100_000, 32)])
+def test_fine_tuning_takes_smaller_steps_through_a_little_data(make_job, tmp_path, rows, batch_size):
+    GPT2Config(n_positions=100).save_pretrained(tmp_path)
+    job = make_job(SILENT).model_copy(update={"pretrained": tmp_path})
+    plan = make_plan(job, Corpus(100 * rows), LAPTOP, print)
+    assert (plan.batch_size, plan.steps) == (batch_size, -(-rows // batch_size))
 
 
 def test_whatever_the_recipe_gives_stands(make_job):

@@ -17,6 +17,8 @@ TOKENS_PER_PARAMETER = 20
 MOST_EPOCHS = 4
 DEFAULT_MINUTES = 30
 FINE_TUNING = {"epochs": 1, "batch_size": 32, "context_length": 1024}
+# A little data is learned better in more and smaller steps.
+FEWEST_FINE_TUNING_STEPS = 48
 MOST_EVALUATIONS = 20
 
 
@@ -125,7 +127,7 @@ def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) ->
 
 def _batch_size(job: Job, examples: float, example_tokens: float) -> int:
     if job.pretrained:
-        return FINE_TUNING["batch_size"]
+        return min(FINE_TUNING["batch_size"], 2 ** max(2, math.floor(math.log2(examples / FEWEST_FINE_TUNING_STEPS))))
     step_tokens = 2048 * (examples * example_tokens / 5e5) ** 0.5
     return 2 ** max(2, round(math.log2(step_tokens / example_tokens)))
 
