@@ -43,5 +43,7 @@ def print_setting(*packages: str) -> None:
 
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+    # A virtual machine gives several generations one name.
+    pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.+)"
+    found = re.search(pattern, info.read_text()) if info.exists() else None
+    return found.expand(r"\3 (family \1, model \2)") if found else platform.machine()
