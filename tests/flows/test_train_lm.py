@@ -229,6 +229,7 @@ def test_a_few_pages_of_text_get_a_holdout_and_a_gate_that_scores_nothing_traine
     weak, better = (lmkiln.train("text", pages | {"train.steps": steps}) for steps in (1, 30))
     assert (weak["outcome"], better["outcome"]) == ("promoted", "promoted")
     assert scored_bytes(better) == sum(len(text) for text in few if wider[text] == "holdout")
+    assert all(any(text.startswith(sample["after"]) for text in few) for sample in better["samples"])
     assert having(lmkiln.plan("text", pages), "cached") == DATA_STAGES + MODEL_STAGES
     score = lmkiln.evaluate("pages@champion", "text", pages)["holdout_bits_per_byte"]
     assert score == pytest.approx(better["metrics"]["holdout_bits_per_byte"])

@@ -41,6 +41,7 @@ class Tokens:
 
     def __init__(self, tokens: Artifact, side: Side) -> None:
         self.prompted: bool = tokens.counts["prompted"]
+        self.documents_of_both_sides: int = tokens.counts["documents"]
         self.vocab_size: int = tokens.counts["vocab_size"]
         self.end_id: int = tokens.counts["end_id"]
         self.opening_id: int = tokens.counts["opening_id"]

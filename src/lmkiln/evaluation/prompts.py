@@ -1,15 +1,25 @@
 """The prompts that a run's samples are drawn from."""
 
-from itertools import islice, product
+from itertools import cycle, islice, product
 from math import prod
 
 from lmkiln.corpus.tokens import Tokens
 
 MOST_COMBINATIONS = 64
+# From fewer, a model does not learn how one begins, and would start in the middle of a word.
+FEWEST_DOCUMENTS = 100
+PASSAGE_TOKENS = 8
+
+
+def has_few_beginnings(holdout: Tokens) -> bool:
+    return not holdout.prompted and holdout.documents_of_both_sides < FEWEST_DOCUMENTS
 
 
 def held_out_prompts(holdout: Tokens, count: int) -> list[list[int]]:
-    """What stands before the text in some held-out examples; for plain text, the start of a document."""
+    """What stands before the text in some held-out examples; for plain text, the start of a document or a passage."""
+    if has_few_beginnings(holdout):
+        passages = map(holdout.example, islice(cycle(holdout.by_hash()), count))
+        return [ids[: min(PASSAGE_TOKENS, len(ids) // 2 + 1)].tolist() for ids, _ in passages]
     if not holdout.prompted:
         return [[holdout.opening_id]] * count
     examples = map(holdout.example, islice(holdout.by_hash(), count))

@@ -17,7 +17,7 @@ SAMPLES_FILE = "samples.json"
 ROWS_FOR_CONDITIONS = 128
 
 
-@stage("evaluate", version=2)
+@stage("evaluate", version=3)
 def evaluated(model: Artifact, held_out: "HeldOut", tokens: Artifact, device: Unhashed[str], *, out: Path) -> Counts:
     from lmkiln.corpus.held_out import rows_checksum
     from lmkiln.corpus.level_swaps import level_swaps

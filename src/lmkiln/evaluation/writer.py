@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from lmkiln.corpus.framing import Framing, load_framing
 from lmkiln.corpus.tokens import Tokens
 from lmkiln.evaluation.generation import Watcher, continue_prompts
-from lmkiln.evaluation.prompts import held_out_prompts, level_combinations
+from lmkiln.evaluation.prompts import has_few_beginnings, held_out_prompts, level_combinations
 from lmkiln.models.building import context_limit, load_model
 from lmkiln.models.devices import choose_device
 from lmkiln.models.export import saved_sampling
@@ -52,7 +52,7 @@ class Writer:
 
     def showcase(self, holdout: Tokens) -> list[dict[str, Any]]:
         """Samples for every level of every condition, or else from held-out prompts."""
-        if self.framing.columns or self.framing.is_chat:
+        if self.framing.columns or self.framing.is_chat or has_few_beginnings(holdout):
             limit = context_limit(self.model.config) or float("inf")
             prompts = [ids for ids in held_out_prompts(holdout, SAMPLES_WITHOUT_CONDITIONS) if len(ids) <= limit]
             written = zip(prompts, self._continue(prompts, seed=0), strict=True)
