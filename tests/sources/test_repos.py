@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
@@ -30,6 +30,35 @@ def test_a_cached_repo_works_offline_under_the_same_checksum(hub, dead_url, monk
     assert (repo.fetch(FILES) / "model.safetensors").read_text() == "weights"
     with pytest.raises(KilnError, match="Cannot reach the Hub"):
         resolve_repo("me/other")
+
+
+def test_offline_a_part_of_a_repo_is_never_taken_for_the_whole(hub, dead_url, monkeypatch):
+    commit = hub.add_commit("me/model", FILES)
+    hub.add_commit("me/by-others", FILES)
+    resolve_repo("me/model").fetch(["config.json"])
+    whole = resolve_repo("me/by-others").checksum
+    hf_hub_download("me/by-others", "config.json")
+    monkeypatch.setattr(constants, "ENDPOINT", dead_url)
+
+    ours, theirs = resolve_repo("me/model"), resolve_repo("me/by-others")
+    assert (ours.files, ours.checksum) == (list(FILES), commit)
+    with pytest.raises(KilnError, match="Cannot reach the Hub"):
+        ours.fetch(FILES)
+    theirs.fetch(["config.json"])
+    assert theirs.files == ["config.json"]
+    assert whole != theirs.checksum == resolve_repo("me/by-others").checksum
+
+
+def test_a_listing_that_is_cut_is_asked_for_again(hub, monkeypatch):
+    commit, answer = hub.add_commit("me/model", FILES), hub.answer
+
+    def hang_up_once(*request):
+        monkeypatch.setattr(hub, "answer", answer)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(hub, "answer", hang_up_once)
+    assert resolve_repo("me/model").commit == commit
+    assert hub.answer == answer
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import root_cause
 from lmkiln.redaction import without_secrets
 from lmkiln.sources import downloads
+from lmkiln.sources.hub_cache import HubCache
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.store.stage import WouldBuild, is_looking_only
@@ -34,17 +35,20 @@ class Snapshot:
     revision: str
     commit: str
     sizes: dict[str, int]
+    is_whole: bool = True
+    """Whether `sizes` is known to name every file."""
 
-    @property
+    @cached_property
     def folder(self) -> Path:
-        return _cache_folder(self.repo, self.repo_type) / "snapshots" / self.commit
+        return HubCache(self.repo, self.repo_type).folder_of(self.commit)
 
     def fetch(self, names: Sequence[str]) -> Path:
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             if is_looking_only():
                 raise WouldBuild(f"{missing[0]} of {self.repo} at {self.commit[:12]} is not downloaded")
             transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing))
-            self._remember_revision()
+        if names and self.is_whole:
+            HubCache(self.repo, self.repo_type).remember(self.revision, self.commit, self.sizes)
         return self.folder
 
     def _download(self, name: str, advance: Advance) -> None:
@@ -52,13 +56,6 @@ class Snapshot:
 
         with explaining_failures(self.repo, self.revision):
             hf_hub_download(self.repo, name, repo_type=self.repo_type, revision=self.commit, tqdm_class=_bar(advance))
-
-    def _remember_revision(self) -> None:
-        # Asked for a commit, the client does not note which branch led to it, and could not find it again offline.
-        if self.revision != self.commit:
-            ref = _cache_folder(self.repo, self.repo_type) / "refs" / self.revision
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            ref.write_text(self.commit)
 
 
 def current_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot:
@@ -84,6 +81,8 @@ def repo_listing(repo: str, repo_type: str, revision: str | None) -> Any:
     for pause in downloads.PAUSES:
         try:
             return ask()
+        except (httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError):
+            pass  # the connection was cut, as one that has been idle often is
         except errors.HfHubHTTPError as error:
             if not _is_busy(error.response.status_code):
                 raise
@@ -92,13 +91,11 @@ def repo_listing(repo: str, repo_type: str, revision: str | None) -> Any:
 
 
 def cached_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot | None:
-    """As much of the repo as the Hub cache holds."""
-    cache, revision = _cache_folder(repo, repo_type), revision or "main"
-    ref = cache / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
-    folder = cache / "snapshots" / commit
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    return Snapshot(repo, repo_type, revision, commit, sizes) if sizes else None
+    """A file that is listed but not held is missed when it is fetched, and not passed over."""
+    cache, revision = HubCache(repo, repo_type), revision or "main"
+    commit = cache.commit_of(revision)
+    held, listed = cache.sizes_held(commit), cache.sizes_listed(commit)
+    return Snapshot(repo, repo_type, revision, commit, listed or held, is_whole=bool(listed)) if held else None
 
 
 def limit_waiting() -> None:
@@ -152,13 +149,6 @@ def _refusal(error: Any, repo: str, revision: str) -> SourceUnavailable:
 
 def _is_busy(status: int) -> bool:
     return status == 429 or status >= 500
-
-
-def _cache_folder(repo: str, repo_type: str) -> Path:
-    from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
-
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=repo, repo_type=repo_type)
 
 
 def _bar(advance: Advance) -> Any:

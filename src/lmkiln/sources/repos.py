@@ -29,7 +29,8 @@ class Repo:
     @cached_property
     def checksum(self) -> str:
         if isinstance(self.place, Snapshot):
-            return self.place.commit
+            # What is built from a part of the files must not be found again for all of them.
+            return self.place.commit if self.place.is_whole else value_checksum([self.place.commit, self.files])
         return value_checksum([self.files, file_checksums([self.place / name for name in self.files])])
 
     def fetch(self, names: Iterable[str]) -> Path:
