@@ -32,13 +32,13 @@ def test_a_cached_repo_works_offline_under_the_same_checksum(hub, dead_url, monk
         resolve_repo("me/other")
 
 
-def test_offline_a_part_of_a_repo_is_never_taken_for_the_whole(hub, dead_url, monkeypatch):
+def test_offline_a_part_of_a_repo_is_never_taken_for_the_whole(hub, monkeypatch):
     commit = hub.add_commit("me/model", FILES)
     hub.add_commit("me/by-others", FILES)
     resolve_repo("me/model").fetch(["config.json"])
     whole = resolve_repo("me/by-others").checksum
     hf_hub_download("me/by-others", "config.json")
-    monkeypatch.setattr(constants, "ENDPOINT", dead_url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     ours, theirs = resolve_repo("me/model"), resolve_repo("me/by-others")
     assert (ours.files, ours.checksum) == (list(FILES), commit)
