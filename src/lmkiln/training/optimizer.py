@@ -32,8 +32,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = [
             {
                 "params": weights,
-                "muon": muon_shape is not None,
-                "rounds": muon_shape and rounds_for(muon_shape, step_tokens),
+                "muon_rounds": rounds_for(muon_shape, step_tokens) if muon_shape else (),
                 "lr": plan.lr * multiples.get(role, 1),
                 "weight_decay": plan.weight_decay if role == "matrix" else 0,
             }
@@ -44,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         self.muon_dtype = torch.bfloat16 if plan.precision == "bf16" else torch.float32
         for group in self.param_groups:
             for weight in group["params"]:
-                self.state[weight] = _first_state(weight, group["muon"])
+                self.state[weight] = _first_state(weight, muon=bool(group["muon_rounds"]))
 
     @torch.no_grad()
     def step(self, divisor: torch.Tensor | None = None) -> None:  # type: ignore[override]
@@ -52,7 +51,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if weights:
-                (self._muon if group["muon"] else self._adamw)(group, weights, divisor)
+                (self._muon if group["muon_rounds"] else self._adamw)(group, weights, divisor)
 
     def _muon(self, group: dict[str, Any], weights: list[Any], divisor: torch.Tensor | None) -> None:
         gradients = [weight.grad for weight in weights]
@@ -60,7 +59,7 @@ class Optimizer(torch.optim.Optimizer):
             torch._foreach_div_([own_part(gradient) for gradient in gradients], divisor)
         momenta = [self.state[weight]["momentum"] for weight in weights]
         lr = group["lr"] * self.rate_share
-        muon_step(weights, gradients, momenta, lr, group["weight_decay"], self.muon_dtype, group["rounds"])
+        muon_step(weights, gradients, momenta, lr, group["weight_decay"], self.muon_dtype, group["muon_rounds"])
 
     def _adamw(self, group: dict[str, Any], weights: list[Any], divisor: torch.Tensor | None) -> None:
         means, squares, steps = (
