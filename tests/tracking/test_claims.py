@@ -1,14 +1,22 @@
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+from mlflow.store.tracking.dbmodels.models import SqlDataset
+from sqlalchemy import event
+from sqlalchemy.orm import Session
 
 from lmkiln.errors import KilnError
+from lmkiln.onboarding.service_checks import _external
 from lmkiln.tracking.abandoned import close_abandoned_runs
 from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
+from lmkiln.tracking.client import connection
 from lmkiln.tracking.history import recent_runs
-from lmkiln.tracking.runs import RunDescription, find_run, start_run
+from lmkiln.tracking.runs import DataSet, RunDescription, find_run, start_run
+from tests.hub_stand_in import serving
 
 HOLD = """
 import sys
@@ -91,3 +99,47 @@ def test_an_unknown_name_is_not_offered_mlflows_default_experiment():
     with pytest.raises(KilnError, match="no runs of Defualt") as error:
         recent_runs("Defualt", 0)
     assert "Default" not in str(error.value)
+
+
+def test_runs_that_log_the_same_data_sets_at_the_same_moment_all_get_them(client, name):
+    sets = [DataSet(side, [f"/{side}.txt"], side * 8, {}) for side in ("training", "evaluation")]
+    rivals, main = list(sets), threading.current_thread()
+
+    def come_between(session, *_):
+        """Another run inserts a data set after this one has looked for it."""
+        if threading.current_thread() is main and rivals and any(isinstance(row, SqlDataset) for row in session.new):
+            description = RunDescription(data_sets=[rivals.pop()])
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(start_run, client, Claim(name, f"rival {len(rivals)}"), description).result()
+
+    event.listen(Session, "before_flush", come_between)
+    try:
+        run = start_run(client, Claim(name, "key"), RunDescription(data_sets=sets))
+    finally:
+        event.remove(Session, "before_flush", come_between)
+    assert not rivals
+    assert sorted(each.dataset.name for each in run.inputs.dataset_inputs) == ["evaluation.txt", "training.txt"]
+
+
+class Mlflow2(BaseHTTPRequestHandler):
+    """It knows experiments, and has no route for logged models."""
+
+    def do_GET(self):
+        if "logged-models" in self.path:
+            return self.send_error(404)
+        self.send_response(200)
+        self.end_headers()
+        return self.wfile.write(b'{"experiment": {"experiment_id": "1", "name": "a", "lifecycle_stage": "active"}}')
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
+
+@pytest.mark.parametrize(("uri", "cause"), [(None, "older than version 3"), ("databricks://team", "has no aliases")])
+def test_a_server_that_could_not_take_the_model_is_refused_at_the_start_and_by_doctor(name, monkeypatch, uri, cause):
+    with serving(Mlflow2) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri or server.url)
+        with pytest.raises(KilnError, match=cause), connection() as client:
+            start_run(client, Claim(name, "key"), RunDescription())
+        assert cause in _external("mlflow", uri or server.url).detail

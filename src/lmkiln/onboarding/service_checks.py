@@ -7,7 +7,7 @@ from pathlib import Path
 
 import requests
 
-from lmkiln.errors import root_cause
+from lmkiln.errors import KilnError, root_cause
 from lmkiln.home import project_folder
 from lmkiln.onboarding.finding import Finding
 from lmkiln.services import addresses, control
@@ -50,6 +50,8 @@ def _own(name: str, state: str, url: str, log: str) -> Iterator[Finding]:
 
 
 def _external(name: str, url: str) -> Finding:
+    if url.startswith("databricks"):
+        return _mlflow(url)
     if not url.startswith("http"):
         return Finding(name, "note", f"{url} is no web address, and was not tried")
     try:
@@ -59,7 +61,19 @@ def _external(name: str, url: str) -> Finding:
     else:
         # No credentials were sent, so a refusal is an answer too.
         if status in (200, 401, 403):
-            return Finding(name, "ok", f"{url} answers")
+            return _mlflow(url) if name == "mlflow" else Finding(name, "ok", f"{url} answers")
         cause = f"status {status}"
     fix = f"Start that server, or correct {VARIABLES[name]}. Without it, lmkiln uses its own."
     return Finding(name, "problem", f"{url} does not answer: {cause}", fix)
+
+
+def _mlflow(url: str) -> Finding:
+    """As a run would meet it, with its credentials."""
+    from lmkiln.tracking.client import DEFAULT_EXPERIMENT_ID, connection, require_mlflow_3
+
+    try:
+        with connection() as client:
+            require_mlflow_3(client, DEFAULT_EXPERIMENT_ID)
+    except KilnError as error:
+        return Finding.of("mlflow", error)
+    return Finding("mlflow", "ok", f"{url} answers")

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
+from mlflow.utils.uri import is_databricks_uri
 from requests import HTTPError
 
 from lmkiln.errors import KilnError, root_cause
@@ -16,6 +17,7 @@ from lmkiln.services.addresses import mlflow_ui
 from lmkiln.services.mlflow_server import external_tracking_uri, migration_lock, tracking_uri
 from lmkiln.tracking.outages import WaitingNotice
 
+DEFAULT_EXPERIMENT_ID = "0"
 SWEEP_TAG = "lmkiln.sweep"
 logging.getLogger("mlflow").setLevel(logging.ERROR)
 logging.getLogger("urllib3.connectionpool").addFilter(WaitingNotice())
@@ -24,6 +26,11 @@ logging.getLogger("urllib3.connectionpool").addFilter(WaitingNotice())
 @contextmanager
 def connection() -> Iterator[MlflowClient]:
     uri = tracking_uri()
+    if is_databricks_uri(uri):
+        raise KilnError(
+            "MLFLOW_TRACKING_URI names Databricks, whose workspace registry has no aliases, and so no champion.\n"
+            "Name an MLflow 3 server, or unset it to use the project's own."
+        )
     try:
         with migration_lock():
             client = MlflowClient(uri, registry_uri=uri)
@@ -33,6 +40,24 @@ def connection() -> Iterator[MlflowClient]:
             f"MLflow at {without_secrets(uri)} failed: {root_cause(error)[:500]}.\n"
             "Once it works, the same command goes on from here. MLFLOW_TRACKING_URI says which server is used."
         ) from error
+
+
+def require_mlflow_3(client: MlflowClient, experiment_id: str) -> None:
+    """An older server tracks a run to its end, and only then cannot take the model."""
+    try:
+        client.search_logged_models([experiment_id], max_results=1)
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        raise KilnError(
+            f"MLflow at {without_secrets(client.tracking_uri)} is older than version 3, and cannot store the model.\n"
+            "Upgrade that server, or unset MLFLOW_TRACKING_URI to use the project's own."
+        ) from None
+
+
+def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
+    """The one that holds a model's runs."""
+    return client.get_experiment_by_name(name)
 
 
 def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:

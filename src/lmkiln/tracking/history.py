@@ -9,7 +9,7 @@ from mlflow.entities import Run
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.client import all_pages, connection, run_link
+from lmkiln.tracking.client import DEFAULT_EXPERIMENT_ID, all_pages, connection, run_link
 from lmkiln.tracking.description import SCORE
 from lmkiln.tracking.promotion import OUTCOME_TAG, OVERRIDE_TAG, VERDICT_TAG
 from lmkiln.tracking.registry import champion_of
@@ -18,7 +18,6 @@ from lmkiln.tracking.runs import KEY_TAG
 from lmkiln.tracking.sweeps import BEST_SCORE, STANDING_TAG
 
 PAGE = 1000
-DEFAULT_EXPERIMENT_ID = "0"
 
 
 def recent_runs(name: str | None, limit: int) -> list[dict[str, Any]]:

@@ -12,9 +12,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_DATASET_NAME_SIZE, MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from lmkiln.errors import KilnError
-from lmkiln.services.mlflow_server import artifact_root
+from lmkiln.services.mlflow_server import artifact_root, external_tracking_uri
 from lmkiln.store.checksums import value_checksum
 from lmkiln.tracking.claims import Claim
+from lmkiln.tracking.client import find_experiment, require_mlflow_3
 from lmkiln.tracking.notes import NOTE_TAG, headline, with_headline
 from lmkiln.wording import shortened
 
@@ -39,7 +40,7 @@ class RunDescription:
 
 
 def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
-    if not (experiment := client.get_experiment_by_name(name)):
+    if not (experiment := find_experiment(client, name)):
         return None
     return next(
         iter(client.search_runs([experiment.experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)), None
@@ -48,16 +49,18 @@ def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
 
 def start_run(client: MlflowClient, claim: Claim, description: RunDescription) -> Run:
     """A new run, or the one that an earlier attempt left."""
-    tags = {KEY_TAG: claim.key, HOLDER_TAG: claim.holder}
+    tags, experiment_id = {KEY_TAG: claim.key, HOLDER_TAG: claim.holder}, _experiment_id(client, claim.name)
+    if external_tracking_uri():
+        require_mlflow_3(client, experiment_id)
     if run := find_run(client, claim.name, claim.key):
         set_tags(client, run.info.run_id, tags)
         client.update_run(run.info.run_id, "RUNNING")
     else:
-        run = client.create_run(_experiment_id(client, claim.name), tags=tags, run_name=claim.name)
+        run = client.create_run(experiment_id, tags=tags, run_name=claim.name)
     run_id = run.info.run_id
     client.log_batch(run_id, params=_new_parameters(run, description.parameters), tags=_tags(description.tags))
     if description.data_sets and not run.inputs.dataset_inputs:
-        client.log_inputs(run_id, list(map(_input, description.data_sets)))
+        _log_inputs(client, run_id, list(map(_input, description.data_sets)))
     for file, text in description.texts.items():
         client.log_text(run_id, _storable(text), file)
     return client.get_run(run_id)
@@ -112,6 +115,17 @@ def _tags(tags: dict[str, str]) -> list[RunTag]:
     return [RunTag(name, _storable(value)) for name, value in tags.items()]
 
 
+def _log_inputs(client: MlflowClient, run_id: str, inputs: list[DatasetInput]) -> None:
+    """MLflow looks a data set up and then inserts it, so another run can come between: once for each data set."""
+    for _ in inputs:
+        try:
+            return client.log_inputs(run_id, inputs)
+        except MlflowException as error:
+            if error.error_code != "BAD_REQUEST":
+                raise
+    return client.log_inputs(run_id, inputs)
+
+
 def _input(data: DataSet) -> DatasetInput:
     first, *others = map(_storable, data.places)
     name = first.rstrip("/").rpartition("/")[2] + (f" and {len(others):,} more" if others else "")
@@ -127,14 +141,14 @@ def _input(data: DataSet) -> DatasetInput:
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
-    if not (experiment := client.get_experiment_by_name(name)):
+    if not (experiment := find_experiment(client, name)):
         # Without this tag the UI opens in its GenAI mode, which hides training runs.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         try:
             return client.create_experiment(name, (root := artifact_root()) and f"{root}/{name}", tags)
         except MlflowException:
             # Another run, here or on another machine, may have been first.
-            if not (experiment := client.get_experiment_by_name(name)):
+            if not (experiment := find_experiment(client, name)):
                 raise
     if experiment.lifecycle_stage == "deleted":
         raise KilnError(
