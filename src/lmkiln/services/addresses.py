@@ -1,6 +1,7 @@
 """Where the services listen. Whatever the environment names comes first."""
 
 import os
+import re
 import socket
 import tomllib
 from pathlib import Path
@@ -13,6 +14,7 @@ from lmkiln.redaction import without_secrets
 HOST = "127.0.0.1"
 DEFAULT_PREFECT_API = f"http://{HOST}:4200/api"
 DEFAULT_MLFLOW_PORT = 5000
+CLOUD_API = re.compile(r"https://api([\w.]*\.prefect\.\w+)/api/accounts/([^/]+)/workspaces/([^/]+)")
 
 
 def services_folder() -> Path:
@@ -31,7 +33,10 @@ def prefect_is_external() -> bool:
 
 
 def prefect_ui() -> str:
-    return os.environ.get("PREFECT_UI_URL") or prefect_api().removesuffix("/api")
+    """Prefect Cloud serves its pages from another host than its API, and under other paths."""
+    cloud = CLOUD_API.fullmatch(api := prefect_api())
+    inferred = cloud.expand(r"https://app\1/account/\2/workspace/\3") if cloud else api.removesuffix("/api")
+    return (os.environ.get("PREFECT_UI_URL") or inferred).rstrip("/")
 
 
 def flow_run_page(run_id: object) -> str:
