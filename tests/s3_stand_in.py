@@ -32,7 +32,9 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         body, request = self.rfile.read(int(self.headers.get("Content-Length", 0))), Request(self.command, self.path)
         self.server.requests.append(request)
-        fault = self.server.fault(request)
+        # As Google's endpoint does with an upload.
+        has_crc = any("checksum" in name.lower() or name.lower() == "x-amz-trailer" for name in self.headers)
+        fault = 403 if has_crc else self.server.fault(request)
         self.close_connection = bool(fault)
         if isinstance(fault, int):
             self.send_error(fault)

@@ -15,11 +15,13 @@ from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.room import lack_of_room
-from lmkiln.store.s3 import http_status, is_passing, list_objects
+from lmkiln.store.s3 import PLAIN_S3, http_status, is_passing, list_objects
 
 CHUNK_BYTES = 16 << 20
 # Attempts are counted in one place, `retrying`, so that a dead endpoint fails in seconds.
-S3_OPTIONS = {"config_kwargs": {"connect_timeout": 2, "read_timeout": 30, "retries": {"total_max_attempts": 1}}}
+S3_OPTIONS = {
+    "config_kwargs": {"connect_timeout": 2, "read_timeout": 30, "retries": {"total_max_attempts": 1}, **PLAIN_S3}
+}
 S3 = ("s3://", "s3a://")
 VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "modify", "created")
 Listing = dict[str, dict[str, Any]]

@@ -58,7 +58,8 @@ def in_use_since(root: Path) -> float:
         for path in (root / LOCKS / "leases").glob("*"):
             with path.open("rb") as file:
                 try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    # Shared: on NFS an exclusive lock needs the right to write, which another user's lease denies.
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     path.unlink()
                 except BlockingIOError:
                     began.append(path.stat().st_mtime)

@@ -12,8 +12,15 @@ from typing import Any
 from lmkiln.errors import KilnError
 from lmkiln.store.room import lack_of_room
 
+# Google's endpoint, among others, refuses botocore's CRC headers. Without them it signs each body's SHA-256.
+PLAIN_S3 = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
 # botocore repeats a call that is cut, throttled or answered with 5xx, with growing pauses. s3fs repeats a cut reply.
-CLIENT = {"retries": {"mode": "standard", "total_max_attempts": 6}, "read_timeout": 60, "max_pool_connections": 32}
+CLIENT = {
+    "retries": {"mode": "standard", "total_max_attempts": 6},
+    "read_timeout": 60,
+    "max_pool_connections": 32,
+    **PLAIN_S3,
+}
 PIECE_BYTES = 8 << 20
 MOST_PIECES = 10_000
 Page = dict[str, Any]
