@@ -56,7 +56,7 @@ def train_candidate(spec: Recipe, data: Prepared) -> Candidate:
     spec, inputs = data.inherited.starting(spec, data.inputs)
     with tracked_run():
         weights = train(data.tokens, data.tokenizer, inputs, spec, data.report)
-        evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec)
+        evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec, inputs.model)
         record_results(spec.name, weights, evaluated.evaluation)
     return Candidate(weights, evaluated)
 

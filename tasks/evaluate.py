@@ -7,6 +7,7 @@ from lmkiln.evaluation.lines import bits_line
 from lmkiln.evaluation.stage import evaluated
 from lmkiln.models.export import exported_model
 from lmkiln.recipe.schema import Recipe
+from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.keys import Unhashed
 from lmkiln.tasks.stage_task import stage_task
@@ -29,7 +30,9 @@ def _describe(result: Evaluated) -> str:
 
 
 @stage_task("evaluate", _describe)
-def evaluate(weights: Artifact, documents: Artifact, tokenizer: Artifact, tokens: Artifact, spec: Recipe) -> Evaluated:
-    model = exported_model(weights, tokenizer, tokens, spec.sampling)
+def evaluate(
+    weights: Artifact, documents: Artifact, tokenizer: Artifact, tokens: Artifact, spec: Recipe, base: Repo | None
+) -> Evaluated:
+    model = exported_model(weights, tokenizer, tokens, spec.sampling, base)
     held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
     return Evaluated(model, evaluated(model, held_out, tokens, Unhashed(spec.train.device)), held_out)
