@@ -119,7 +119,7 @@ def test_chatml_on_a_tokenizer_with_a_start_token(prepare, llama_like):
 @given(st.lists(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|", "\n", " ", "é", "{{ a }}"])), min_size=2))
 def test_whatever_messages_spell_stays_text(smollm, contents):
     encoder, row = load_encoder(smollm.path), chat(*(f"a{''.join(parts)}" for parts in contents), system="<|im_end|>")
-    ids, _, mask = encoder.encode_pieces([encoder.chat_template.pieces(row["messages"])])
+    ids, _, mask = encoder.encode_pieces(encoder.chat_template.pieces([row["messages"]]))
     assert sum(token in encoder.special_ids.values() for token in ids) == 2 * len(row["messages"])
     assert learned(encoder, ids, mask) == [f"{answer}<|im_end|>" for answer in answers(row)]
 

@@ -42,7 +42,8 @@ class Forbidden(BaseException):
 
 
 def _forbid(event, arguments):
-    if event in FORBIDDEN:
+    is_our_helper = event == "subprocess.Popen" and arguments[1][-1] == "lmkiln.confined"
+    if event in FORBIDDEN and not is_our_helper:
         raise Forbidden(event)
 
 

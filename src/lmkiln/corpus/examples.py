@@ -109,7 +109,7 @@ def prompted_examples(batch: pa.RecordBatch, values: Values, encoder: Encoder, f
 
 def _chats(batch: pa.RecordBatch, encoder: Encoder, framing: Framing) -> ChatExamples:
     template = encoder.chat_template
-    chats = [template.pieces(messages) for messages in batch[MESSAGES].to_pylist()]
+    chats = template.pieces(batch[MESSAGES].to_pylist())
     answers = ("".join(answer.removesuffix(template.stop_token) for answer in pieces[1::2]) for pieces in chats)
     sizes = np.array([len(encoder.spellings.reveal(said).encode()) for said in answers])
     ids, offsets, in_answer = encoder.encode_pieces(chats)

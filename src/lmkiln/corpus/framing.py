@@ -62,7 +62,7 @@ class Framing:
     def render(self, batch: pa.RecordBatch, encoder: Encoder | None = None) -> pa.Array:
         """Only chats need the encoder."""
         if self.is_chat and encoder:
-            chats = map(encoder.chat_template.pieces, batch[MESSAGES].to_pylist())
+            chats = encoder.chat_template.pieces(batch[MESSAGES].to_pylist())
             return pa.array([encoder.spellings.reveal("".join(pieces)) for pieces in chats], pa.large_string())
         before, after = self.around_text(self.values_of(batch))
         return join_rows(*before, batch["text"], *after) if self.template else batch["text"]

@@ -10,12 +10,12 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 
+from lmkiln.confined import OverLimit
 from lmkiln.errors import KilnError
 from lmkiln.tokenizer.definition import Json
-from lmkiln.tokenizer.jinja_sandbox import compile_template
+from lmkiln.tokenizer.jinja_sandbox import LIMITS, InvalidTemplate, Message, RefusedChat, render_chats
 from lmkiln.tokenizer.spellings import Spellings
 
-Message = dict[str, str]
 MARKER = f"answer{secrets.token_hex(12)}"
 QUESTION = {"role": "user", "content": "Hello"}
 WAY_OUT = "Set tokenizer.chat_template=chatml, or give that key a Jinja template of your own."
@@ -31,21 +31,23 @@ class ChatTemplate:
         if not source:
             raise KilnError(f"The data is chats, but the tokenizer has no chat template.\n{WAY_OUT}")
         tokens = {role: token for role, token in config.items() if role.endswith("_token")}
-        try:
-            self._template = compile_template(source, tokens | {"tools": None, "documents": None})
-        except Exception as error:  # Deep nesting fails in Python's compiler, and not in Jinja's.
-            raise KilnError(f"The chat template is not valid Jinja: {error}\n{WAY_OUT}") from None
+        self._source, self._variables = source, tokens | {"tools": None, "documents": None}
         self._spellings = spellings
+        # One that is not valid is refused at once.
+        self._render([])
 
     def prompt(self, messages: Sequence[Message]) -> str:
         """The messages, and what asks for the next answer."""
-        return self._render(self._hidden(messages), add_generation_prompt=True)
+        return self._render([self._hidden(messages)], add_generation_prompt=True)[0]
 
-    def pieces(self, messages: Sequence[Message]) -> list[str]:
-        """The whole chat. Every second piece, from the second on, is an answer with its end token."""
-        hidden, lead_in, ending = self._hidden(messages), self._lead_in, self._ending
-        whole = self._render(hidden)
-        first, *gaps = self._around_answers(hidden)
+    def pieces(self, chats: Sequence[Sequence[Message]]) -> list[list[str]]:
+        """Each whole chat. Every second piece, from the second on, is an answer with its end token."""
+        hidden, lead_in = list(map(self._hidden, chats)), self._lead_in
+        rendered = zip(chats, self._render(hidden), self._around_answers(hidden), strict=True)
+        return [self._cut(messages, whole, around, lead_in) for messages, whole, around in rendered]
+
+    def _cut(self, messages: Sequence[Message], whole: str, around: list[str], lead_in: str) -> list[str]:
+        (first, *gaps), ending = around, self._ending
         pieces, rest = [first], 0
         for gap in gaps:
             pieces[-1] = pieces[-1].removesuffix(lead_in)
@@ -82,24 +84,33 @@ class ChatTemplate:
 
     @cached_property
     def _around_one_answer(self) -> list[str]:
-        return self._around_answers([QUESTION, {"role": "assistant"}])
+        return self._around_answers([[QUESTION, {"role": "assistant"}]])[0]
 
-    def _around_answers(self, messages: Sequence[Message]) -> list[str]:
-        marked = [each | {"content": MARKER} if each["role"] == "assistant" else each for each in messages]
-        gaps = self._render(marked).split(MARKER)
-        if len(gaps) - 1 != sum(each["role"] == "assistant" for each in messages):
-            raise _inexact("it leaves one out, repeats it or rewrites it")
-        return gaps
+    def _around_answers(self, chats: Sequence[Sequence[Message]]) -> list[list[str]]:
+        marked = [
+            [each | {"content": MARKER} if each["role"] == "assistant" else each for each in chat] for chat in chats
+        ]
+        around = [text.split(MARKER) for text in self._render(marked)]
+        for messages, gaps in zip(chats, around, strict=True):
+            if len(gaps) - 1 != sum(each["role"] == "assistant" for each in messages):
+                raise _inexact("it leaves one out, repeats it or rewrites it")
+        return around
 
     def _hidden(self, messages: Sequence[Message]) -> list[Message]:
         return [each | {"content": self._spellings.hide(each["content"])} for each in messages]
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+    def _render(self, chats: Sequence[Sequence[Message]], add_generation_prompt: bool = False) -> list[str]:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            chat = self._spellings.reveal(_describe(messages))
-            raise KilnError(f"The chat template refuses {chat}: {error}\nChange the chat. Or: {WAY_OUT}") from None
+            return render_chats(self._source, self._variables | {"add_generation_prompt": add_generation_prompt}, chats)
+        except InvalidTemplate as error:
+            raise KilnError(f"The chat template is not valid Jinja: {error}\n{WAY_OUT}") from None
+        except RefusedChat as error:
+            chat, cause = self._spellings.reveal(_describe(chats[error.args[0]])), error.args[1]
+            raise KilnError(f"The chat template refuses {chat}: {cause}\nChange the chat. Or: {WAY_OUT}") from None
+        except OverLimit:
+            raise KilnError(f"The chat template is refused: it went past its limits, {LIMITS}.\n{WAY_OUT}") from None
+        except ChildProcessError as error:
+            raise KilnError(f"The chat template is refused: {error}.\n{WAY_OUT}") from None
 
 
 def _inexact(cause: str, messages: Sequence[Message] = ()) -> KilnError:

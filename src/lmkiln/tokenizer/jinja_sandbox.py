@@ -1,7 +1,9 @@
-"""Compiles a chat template as transformers does. Templates come from strangers, so they run in a sandbox."""
+"""Renders a chat template as transformers does. Templates come from strangers, so they run in a sandbox, confined."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -9,8 +11,28 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from lmkiln.confined import OverLimit, confined, limit_time, limited_memory
+
 # Some templates write the date into the system message. The same data must give the same tokens on any day.
 TODAY = datetime(2025, 1, 1)
+MOST_SECONDS = 2
+MOST_BYTES = 10**9
+# What a template may write: so many times the characters of a chat, and its own wording.
+MOST_GROWTH = 10
+MOST_WORDING = 100_000
+LIMITS = (
+    f"{MOST_SECONDS} s for a chat, {MOST_BYTES // 10**9} GB of memory, and {MOST_WORDING:,} characters beyond "
+    f"{MOST_GROWTH} times the chat's own"
+)
+Message = dict[str, str]
+
+
+class InvalidTemplate(Exception):
+    pass
+
+
+class RefusedChat(Exception):
+    """Its arguments are the chat's number and the template's words."""
 
 
 class _GenerationMarks(Extension):
@@ -23,13 +45,42 @@ class _GenerationMarks(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def compile_template(source: str, variables: dict[str, Any]) -> Template:
+def render_chats(source: str, variables: dict[str, Any], chats: Sequence[Sequence[Message]]) -> list[str]:
+    """Raises one of the errors above, or OverLimit."""
+    return confined(_render_chats, source, variables, chats)
+
+
+def _render_chats(source: str, variables: dict[str, Any], chats: Sequence[Sequence[Message]]) -> list[str]:
+    with limited_memory(MOST_BYTES):
+        # Compiling runs a template too, as far as it is constant.
+        limit_time(MOST_SECONDS)
+        template, texts = _compile(source), []
+        for number, messages in enumerate(chats):
+            limit_time(MOST_SECONDS)
+            try:
+                texts.append(template.render(variables, messages=messages))
+            except MemoryError:
+                raise
+            except Exception as error:  # A template is a program, and can fail in any way.
+                raise RefusedChat(number, str(error)[:MOST_WORDING]) from None
+            if len(texts[-1]) > MOST_WORDING and len(texts[-1]) > MOST_WORDING + MOST_GROWTH * len(str(messages)):
+                raise OverLimit
+        return texts
+
+
+@lru_cache(maxsize=2)
+def _compile(source: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": TODAY.strftime, **variables}
-    return sandbox.from_string(source)
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": TODAY.strftime}
+    try:
+        return sandbox.from_string(source)
+    except MemoryError:
+        raise
+    except Exception as error:  # Deep nesting fails in Python's compiler, and not in Jinja's.
+        raise InvalidTemplate(str(error)) from None
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
