@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 HIDDEN = "***"
@@ -15,11 +16,14 @@ LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 AFTER_PATH = re.compile(r"(://[^?#\s]*)\S*")
 # A query after a path, which some libraries log with no host. After a # it is none: MLflow's pages keep settings there.
 QUERY = re.compile(r"""(?<![^\s"'<>])((?=[^\s"'<>?#]*/)[^\s"'<>?#]*+\?)[^\s"'<>#=]*=[^\s"'<>#]*""")
+# While a source is fetched, this hides what its variables stand for.
+hiding_too: ContextVar[Callable[[str], str]] = ContextVar("hiding_too", default=str)
 
 
 def redacted(text: str) -> str:
     """Hides the environment's secret values, and each URL's login and query, where signatures lie."""
     values = {value for name, value in os.environ.items() if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET}
+    text = hiding_too.get()(text)
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN)
     return QUERY.sub(rf"\1{HIDDEN}", LOGIN.sub(f"{HIDDEN}@", text))

@@ -170,10 +170,10 @@ def test_each_run_reads_env_anew_and_no_secret_from_it_is_kept(project, services
 
     with serving(Refusing) as web:
         for signature in ("old-signature", "rotated-signature"):
-            (project.folder / ".env").write_text(f"\ufeffCORPUS={web.url}/a.txt?sig={signature}\r\n")
+            (project.folder / ".env").write_text(f"\ufeffCORPUS={web.url}/{signature}/a.txt?sig={signature}\r\n")
             running = """prefect deployment run train-lm/text --watch -p overrides='{"data.source": "${CORPUS}"}'"""
             output = project.shell(running, check=False).stdout
-            assert asked[-1] == f"/a.txt?sig={signature}"
+            assert asked[-1] == f"/{signature}/a.txt?sig={signature}"
             assert "403" in output
             assert signature not in output
             assert project.files_that_hold(signature) == []

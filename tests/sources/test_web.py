@@ -100,7 +100,7 @@ def test_a_variable_is_filled_in_and_its_value_is_stored_nowhere(resolve, conten
     with pytest.raises(KilnError, match=r"\$\{CORPUS\}, which is not set"):
         resolve("${CORPUS}")
     monkeypatch.setenv("CORPUS", f"{server.url}/hunter2/data.txt?token=hunter2")
-    assert contents(resolve("${CORPUS}")) == {"data.txt": BODY}
+    assert contents(resolve("${CORPUS}")) == {"${CORPUS}.txt": BODY}
     assert not [path for path in home.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
 
 

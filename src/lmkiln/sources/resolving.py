@@ -16,7 +16,7 @@ from lmkiln.sources.kinds import UNKNOWN_KIND_HINT
 from lmkiln.sources.local import find_local
 from lmkiln.sources.saved_datasets import narrow_to_saved_split
 from lmkiln.sources.source import Found, Source, SourceFile, SourceUnavailable
-from lmkiln.sources.variables import with_variables
+from lmkiln.sources.variables import hidden_name, hiding_variables, with_variables
 from lmkiln.sources.web import find_on_web
 from lmkiln.store.artifact import STANDS_FOR, Artifact, Composite
 from lmkiln.store.checksums import file_checksums
@@ -38,13 +38,8 @@ def resolve_source(origin: Origin) -> Source:
     locations = [origin.source] if isinstance(origin.source, str) else list(dict.fromkeys(origin.source))
     if origin.sha256 and len(locations) > 1:
         raise KilnError("data.sha256 is the checksum of one file, but data.source is a list. Leave it out.")
-    try:
-        finds = [_find(location, origin) for location in locations]
-        files = [file for found in finds for file in _describe(found, origin)]
-    except (FileNotFoundError, PermissionError) as error:
-        raise SourceUnavailable(
-            f"Cannot read {error.filename}: {error.strerror}. Repair it, or leave it out."
-        ) from None
+    resolved = [_resolve(location, origin) for location in locations]
+    finds, files = [found for found, _ in resolved], [file for _, files in resolved for file in files]
     _refuse_unheeded(origin, finds)
     notes = [note for found in finds for note in found.notes]
     if others := [name for found in finds for name in found.passed_over]:
@@ -60,6 +55,19 @@ def resolve_source(origin: Origin) -> Source:
 def _record(data: Source, downloads: Unhashed[list[Artifact]], *, out: Path) -> Composite:
     """Holds no bytes. It notes that these were seen, so that a run and a plan can tell new data from old."""
     return Composite({STANDS_FOR: data.checksum, "files": len(data.files), "bytes": data.size}, tuple(downloads.value))
+
+
+def _resolve(location: str, origin: Origin) -> tuple[Found, list[SourceFile]]:
+    with hiding_variables(location) as hide:
+        try:
+            found = _find(location, origin)
+            files = [replace(file, name=hidden_name(file.name, hide)) for file in _describe(found, origin)]
+        except (FileNotFoundError, PermissionError) as error:
+            raise SourceUnavailable(
+                f"Cannot read {error.filename}: {error.strerror}. Repair it, or leave it out."
+            ) from None
+    others = [hidden_name(name, hide) for name in found.passed_over]
+    return replace(found, notes=list(map(hide, found.notes)), passed_over=others), files
 
 
 def _find(location: str, origin: Origin) -> Found:
