@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -32,6 +32,9 @@ class HubStandIn:
         self.gated, self.private = set(), set()
         # `status` answers everything, and `failing` those paths that hold one of its keys.
         self.status, self.failing = None, {}
+        # For paths that hold a key: the headers of a 429 that is answered once.
+        self.throttled = {}
+        self.serves_xet, self.xet_files = False, {}
         self.requests = []
 
     @property
@@ -59,8 +62,12 @@ class HubStandIn:
         """Status, headers and body."""
         if status := self.status or next((code for part, code in self.failing.items() if part in url.path), None):
             return status, {}, b"{}"
+        if part := next((part for part in self.throttled if part in url.path), None):
+            return 429, self.throttled.pop(part), b"{}"
         if asked := API.fullmatch(url.path) or FILE.fullmatch(url.path):
             return self._about_repo(asked, url, sent, token)
+        if url.path.startswith("/xet/"):
+            return self._xet(url.path)
         if url.path.startswith("/large/"):
             self.large_files[hashlib.sha256(sent).hexdigest()] = sent
             return _json({})
@@ -110,7 +117,28 @@ class HubStandIn:
             return 403, {"X-Error-Code": "GatedRepo"}, b""
         if path not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        return 200, {"X-Repo-Commit": commit, "ETag": f'"{_oid(files[path])}"'}, files[path]
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_oid(files[path])}"'}
+        if self.serves_xet:
+            self.xet_files[name := hashlib.sha256(files[path]).hexdigest()] = files[path]
+            headers |= {"X-Xet-Hash": name, "X-Xet-Refresh-Route": f"{self.url}/xet/token"}
+        return 200, headers, files[path]
+
+    def _xet(self, path):
+        """Each file is one xorb of one chunk, which is not compressed."""
+        if path == "/xet/token":
+            access = {"X-Xet-Cas-Url": f"{self.url}/xet", "X-Xet-Access-Token": "made-up"}
+            return 200, access | {"X-Xet-Token-Expiration": str(2**33)}, b"{}"
+        name = path.rpartition("/")[2]
+        if name not in self.xet_files or "/v2/" in path:
+            return 404, {}, b""
+        size = len(data := self.xet_files[name])
+        xorb = 2 * (b"\0" + size.to_bytes(3, "little")) + data
+        if "/xorbs/" in path:
+            return 206, {}, xorb
+        chunks = {"range": {"start": 0, "end": 1}}
+        place = {"url": f"{self.url}/xet/xorbs/{name}", "url_range": {"start": 0, "end": len(xorb) - 1}}
+        terms = [{"hash": name, "unpacked_length": size, **chunks}]
+        return _json({"offset_into_first_range": 0, "terms": terms, "fetch_info": {name: [chunks | place]}})
 
     def _refusal(self, repo, token):
         if token not in (self.token, self.read_token):
@@ -235,6 +263,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_POST = do_PUT = do_GET
 
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
     def log_message(self, *args):
         pass
 
@@ -251,11 +283,16 @@ def serving(handler):
 
 
 @contextmanager
-def hub_stand_in(hf_home, logged_in=False):
-    """Points the client at it, with an empty cache, in this process and in its children."""
+def hub_stand_in(hf_home, logged_in=False, monkeypatch=None):
+    """Points the client at it, with an empty cache, in this process and in its children.
+
+    A test that patches the same settings must give its `monkeypatch`. That may be undone after this block, and would
+    then put back the address of a server that is gone, for all later tests.
+    """
     from huggingface_hub import constants, hf_api
 
-    with serving(_Handler) as server, pytest.MonkeyPatch.context() as patch:
+    with serving(_Handler) as server, pytest.MonkeyPatch.context() as own:
+        patch = monkeypatch or own
         server.hub = HubStandIn(server.url)
         folders = {"HF_HOME": hf_home, "HF_HUB_CACHE": hf_home / "hub", "HF_TOKEN_PATH": hf_home / "token"}
         for name, value in (server.hub.environment | folders).items():

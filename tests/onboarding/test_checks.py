@@ -18,7 +18,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     addresses.move_prefect(tmp_path, addresses.free_port())
     addresses.move_mlflow(addresses.free_port())
-    with hub_stand_in(tmp_path / "hf", logged_in=True) as hub:
+    with hub_stand_in(tmp_path / "hf", logged_in=True, monkeypatch=monkeypatch) as hub:
         yield hub
 
 

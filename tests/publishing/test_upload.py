@@ -133,3 +133,12 @@ def test_a_copy_that_scores_otherwise_than_the_evaluated_model_is_not_sent(hub, 
     with pytest.raises(KilnError, match=said):
         upload(damaged, REPO, PRIVATE)
     assert not hub.messages[REPO] and not hub.large_files
+
+
+def test_a_throttled_upload_waits_at_every_step_and_commits_once(hub, release, monkeypatch):
+    steps = ["/repos/create", "/auth-check", "/validate-yaml", "/preupload/", "/commit/", "/refs", "/tag/"]
+    hub.throttled, pauses = {step: {"RateLimit": '"api";r=0;t=59'} for step in steps}, []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    upload(release(1), REPO, PRIVATE)
+    assert pauses == [60] * len(steps)
+    assert held(release(1)).items() < hub.files(REPO, "v1").items() and len(hub.messages[REPO]) == 1

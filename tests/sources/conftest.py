@@ -1,6 +1,8 @@
+import os
 import socket
 
 import pytest
+from huggingface_hub import constants
 
 from lmkiln.recipe.reading import Origin
 from lmkiln.sources import downloads
@@ -23,8 +25,8 @@ def contents():
 
 
 @pytest.fixture
-def hub(tmp_path):
-    with hub_stand_in(tmp_path / "hf") as stand_in:
+def hub(tmp_path, monkeypatch):
+    with hub_stand_in(tmp_path / "hf", monkeypatch=monkeypatch) as stand_in:
         yield stand_in
 
 
@@ -40,3 +42,10 @@ def dead_url():
 def no_pauses(monkeypatch):
     for name in ("PAUSES", "PAUSES_FOR_A_BUSY_SERVER"):
         monkeypatch.setattr(downloads, name, (0,) * len(getattr(downloads, name)))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def leaving_the_real_hub_in_place():
+    before = constants.ENDPOINT, os.environ.get("HF_HUB_DISABLE_XET")
+    yield
+    assert before == (constants.ENDPOINT, os.environ.get("HF_HUB_DISABLE_XET"))

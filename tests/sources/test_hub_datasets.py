@@ -61,3 +61,10 @@ def test_config_split_and_revision(hub):
     again, validation = resolve_each(english, {**english, "split": "validation"})
     assert again == {**train, "imported": False}
     assert list(validation["files"]) == hub.downloads() == ["en/check-0.jsonl"]
+
+
+def test_a_gated_data_set_is_called_gated(hub):
+    hub.add_commit("me/set", {"README.md": CARD, "en/learn-0.jsonl": ROW}, "dataset")
+    hub.gated.add("me/set")
+    (message,) = resolve_each({"source": "hf://datasets/me/set"})
+    assert "gated" in message and "HF_TOKEN" in message and "data.config" not in message

@@ -1,3 +1,8 @@
+import signal
+import subprocess
+import sys
+import threading
+
 import pytest
 from huggingface_hub import constants
 
@@ -43,7 +48,7 @@ def test_a_revision_in_the_url_or_the_recipe(resolve, contents, hub):
     assert contents(resolve("hf://me/repo/a.txt", revision="refs/pr/1")) == {"a.txt": b"old"}
 
 
-@pytest.mark.parametrize(("status", "tries"), [(401, 1), (403, 1), (429, 5), (503, 5)])
+@pytest.mark.parametrize(("status", "tries"), [(401, 1), (403, 1), (429, 7), (503, 7)])
 def test_only_a_busy_hub_is_asked_again_and_data_never_falls_back(resolve, hub, status, tries):
     hub.add_commit("me/repo", {"data.pt": "x"})
     resolve(GLOB)
@@ -62,3 +67,52 @@ def test_an_unreachable_hub_gives_the_cause(resolve, hub, dead_url, monkeypatch)
 def test_a_url_without_a_repo_shows_the_form(resolve):
     with pytest.raises(KilnError, match="OWNER/NAME"):
         resolve("hf://gpt2")
+
+
+XET_SCRIPT = """
+import signal
+from lmkiln.progress import showing_progress
+from lmkiln.sources.repos import resolve_repo
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+counts = []
+try:
+    with showing_progress(lambda work: counts.append(work.done)):
+        folder = resolve_repo("me/model").fetch(["model.bin"])
+    print((folder / "model.bin").read_bytes() == b"weights!" * 8000, counts[-1])
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+@pytest.fixture
+def start_xet_download(hub, monkeypatch):
+    """In a process of its own, since hf_xet reads its settings once."""
+    hub.add_commit("me/model", {"model.bin": b"weights!" * 8000})
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    hub.serves_xet = True
+    return lambda: subprocess.Popen([sys.executable, "-c", XET_SCRIPT], stdout=subprocess.PIPE, text=True)
+
+
+def test_a_xet_download_counts_each_byte_once(hub, start_xet_download):
+    assert start_xet_download().communicate()[0] == "True 64000\n"
+    assert not hub.downloads()
+
+
+def test_ctrl_c_ends_a_xet_download_that_stalls(hub, start_xet_download, monkeypatch):
+    answer, stalls, over = hub.answer, threading.Event(), threading.Event()
+
+    def stalling(url, *rest):
+        if "/xorbs/" in url.path:
+            stalls.set()
+            over.wait()
+        return answer(url, *rest)
+
+    monkeypatch.setattr(hub, "answer", stalling)
+    with start_xet_download() as process:
+        try:
+            assert stalls.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=20)[0] == "stopped\n"
+        finally:
+            over.set()

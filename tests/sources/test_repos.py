@@ -1,7 +1,11 @@
 import shutil
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
@@ -33,20 +37,46 @@ def test_a_cached_repo_works_offline_under_the_same_checksum(hub, dead_url, monk
 
 
 def test_offline_a_part_of_a_repo_is_never_taken_for_the_whole(hub, monkeypatch):
-    commit = hub.add_commit("me/model", FILES)
-    hub.add_commit("me/by-others", FILES)
-    resolve_repo("me/model").fetch(["config.json"])
-    whole = resolve_repo("me/by-others").checksum
-    hf_hub_download("me/by-others", "config.json")
+    commits = {repo: hub.add_commit(repo, FILES) for repo in ("me/ours", "me/listed", "me/unlisted")}
+    resolve_repo("me/ours").fetch(["config.json"])
+    snapshot_download("me/listed", allow_patterns="config.json")
+    held = Path(hf_hub_download("me/unlisted", "config.json")).parent
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-    ours, theirs = resolve_repo("me/model"), resolve_repo("me/by-others")
-    assert (ours.files, ours.checksum) == (list(FILES), commit)
-    with pytest.raises(KilnError, match="Cannot reach the Hub"):
-        ours.fetch(FILES)
-    theirs.fetch(["config.json"])
-    assert theirs.files == ["config.json"]
-    assert whole != theirs.checksum == resolve_repo("me/by-others").checksum
+    for name in ("me/ours", "me/listed"):
+        repo = resolve_repo(name)
+        assert (repo.files, repo.checksum) == (list(FILES), commits[name])
+        assert (repo.fetch(["config.json"]) / "config.json").read_text() == "{}"
+        with pytest.raises(KilnError, match="Cannot reach the Hub"):
+            repo.fetch(FILES)
+    with pytest.raises(KilnError, match=f"may not be all. If they are, name {held}"):
+        resolve_repo("me/unlisted")
+
+
+@pytest.mark.parametrize(
+    ("headers", "pause"),
+    [({"Retry-After": "90"}, 90), ({"RateLimit": '"api";r=0;t=280'}, 281), ({"Retry-After": "9000"}, None)],
+)
+def test_a_throttling_hub_is_given_the_time_that_it_asks_for_within_reason(hub, monkeypatch, headers, pause):
+    commit, pauses = hub.add_commit("me/model", FILES), []
+    monkeypatch.setattr("lmkiln.sources.hub.time", SimpleNamespace(sleep=pauses.append))
+    hub.throttled = {"/api/": headers}
+    with nullcontext() if pause else pytest.raises(KilnError, match="answered 429"):
+        assert resolve_repo("me/model").commit == commit
+    assert pauses == ([pause] if pause else [])
+
+
+def test_a_tree_that_never_arrives_is_given_up(hub, monkeypatch):
+    hub.add_commit("me/large", dict.fromkeys(map(str, range(1000)), "x"))
+    answer, over = hub.answer, threading.Event()
+    monkeypatch.setattr(
+        hub, "answer", lambda url, *rest: ("/tree/" in url.path and over.wait(5), answer(url, *rest))[1]
+    )
+    monkeypatch.setattr("lmkiln.sources.hub.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    with pytest.raises(KilnError, match="timed out"):
+        resolve_repo("me/large")
+    over.set()
 
 
 def test_a_listing_that_is_cut_is_asked_for_again(hub, monkeypatch):

@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData, ModelInfo, errors, 
 from lmkiln.errors import KilnError, root_cause
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.redaction import redacting_logs, without_secrets
-from lmkiln.sources.hub import LOG_IN, limit_waiting, repo_listing, unreachable_errors
+from lmkiln.sources.hub import LOG_IN, limit_waiting, patiently, repo_listing, unreachable_errors
 
 AGAIN = "The repo holds a whole model, or none yet. The same command, or the next run, finishes the job."
 
@@ -33,10 +33,10 @@ def find_repo(repo: str, settings: Publishing) -> ModelInfo | None:
 def claim_repo(repo: str, settings: Publishing) -> ModelInfo:
     """A missing repo is made at once: only that proves that a token with fine-grained rights can make it."""
     if not (head := find_repo(repo, settings)):
-        HfApi().create_repo(repo, private=settings.private, exist_ok=True)
+        patiently(HfApi().create_repo, repo, private=settings.private, exist_ok=True)
         if not (head := find_repo(repo, settings)):
             raise KilnError(f"{repo} exists, but this token cannot see it. Name another repo, or {LOG_IN}.")
-    HfApi().auth_check(repo, write=True)
+    patiently(HfApi().auth_check, repo, write=True)
     return head
 
 
@@ -51,7 +51,7 @@ def check_metadata(settings: Publishing) -> None:
     if not settings.metadata:
         return
     try:
-        ModelCard(f"---\n{ModelCardData(**settings.metadata).to_yaml()}\n---\n").validate()
+        patiently(ModelCard(f"---\n{ModelCardData(**settings.metadata).to_yaml()}\n---\n").validate)
     except ValueError as error:
         raise KilnError(
             f"The Hub refuses the card's metadata: {str(error)[:300].strip()}\n"

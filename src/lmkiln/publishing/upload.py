@@ -16,7 +16,7 @@ from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_rep
 from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.redaction import without_secrets
-from lmkiln.sources.hub import repo_listing
+from lmkiln.sources.hub import patiently, repo_listing
 from lmkiln.store.checksums import file_checksums, value_checksum
 
 Files = dict[str, Path]
@@ -74,7 +74,10 @@ def _commit(release: Release, files: Files, repo: str, head: ModelInfo) -> str:
     message = f"Publish version {release.version}" if release.version else "Publish the model"
     try:
         with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-            return HfApi().create_commit(repo, operations, commit_message=message, parent_commit=head.sha).oid
+            # Its parent is named, so a commit whose answer was lost cannot land twice.
+            return patiently(
+                HfApi().create_commit, repo, operations, commit_message=message, parent_commit=head.sha
+            ).oid
     except errors.HfHubHTTPError:
         raise
     except ValueError as error:
@@ -91,12 +94,12 @@ def _tag(release: Release, files: Files, repo: str, commit: str) -> tuple[str, b
     if not tag or (tag in tags and tags[tag] != commit and _changed(model, repo_listing(repo, "model", tag))):
         tag = f"{tag or 'model'}-{value_checksum(file_checksums(list(model.values())))[:8]}"
     if tag not in tags:
-        HfApi().create_tag(repo, tag=tag, revision=commit, exist_ok=True)
+        patiently(HfApi().create_tag, repo, tag=tag, revision=commit, exist_ok=True)
     return tag, tag in tags
 
 
 def _tags(repo: str) -> dict[str, str]:
-    return {tag.name: tag.target_commit for tag in HfApi().list_repo_refs(repo).tags}
+    return {tag.name: tag.target_commit for tag in patiently(HfApi().list_repo_refs, repo).tags}
 
 
 def _stale(files: Files, head: ModelInfo) -> list[str]:

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -69,6 +69,17 @@ def check_sha256(label: str, actual: str, expected: str) -> None:
             f"{label} has the SHA-256 {actual}, but data.sha256 is {expected}.\n"
             "The file is damaged or has changed. If you trust it, correct data.sha256 or set it to null."
         )
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that a server asks for, as a number or a date. 0 if it does not say."""
+    from urllib3 import Retry
+    from urllib3.exceptions import InvalidHeader
+
+    try:
+        return Retry().parse_retry_after(headers.get("Retry-After", ""))
+    except InvalidHeader:
+        return 0
 
 
 def retrying(label: str, attempt: Callable[[], T], headway: Callable[[], int] = lambda: 0) -> T:

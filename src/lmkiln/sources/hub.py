@@ -1,12 +1,13 @@
 """One commit of a Hub repo, through the Hub's own client and cache."""
 
+import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lmkiln.errors import root_cause
 from lmkiln.redaction import without_secrets
@@ -14,11 +15,17 @@ from lmkiln.sources import downloads
 from lmkiln.sources.hub_cache import HubCache
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.store.s3 import is_passing
 from lmkiln.store.stage import WouldBuild, is_looking_only
+from lmkiln.wording import spoken_duration
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 ANSWER_WITHIN_SECONDS = 6
 LISTING_SECONDS = 60
 SILENCE_SECONDS = 300
+# The Hub counts requests in windows of five minutes. This sits two of them out.
+PATIENCE_SECONDS = 660
 # A longer list comes in one reply too, but only the paged one is sure to be whole.
 SURELY_LISTED = 1000
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
@@ -35,8 +42,7 @@ class Snapshot:
     revision: str
     commit: str
     sizes: dict[str, int]
-    is_whole: bool = True
-    """Whether `sizes` is known to name every file."""
+    """Every file of the commit, downloaded or not."""
 
     @cached_property
     def folder(self) -> Path:
@@ -46,8 +52,8 @@ class Snapshot:
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             if is_looking_only():
                 raise WouldBuild(f"{missing[0]} of {self.repo} at {self.commit[:12]} is not downloaded")
-            transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing))
-        if names and self.is_whole:
+            transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing), _abort_xet)
+        if names:
             HubCache(self.repo, self.repo_type).remember(self.revision, self.commit, self.sizes)
         return self.folder
 
@@ -71,38 +77,68 @@ def current_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapsho
 
 
 def repo_listing(repo: str, repo_type: str, revision: str | None) -> Any:
-    """The client retries its transfers, but not this, which every run begins with."""
     import httpx2
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi
 
     # A Hub that is out of reach is soon known, and one that lists many files gets time for it.
     timeout: Any = httpx2.Timeout(LISTING_SECONDS, connect=ANSWER_WITHIN_SECONDS)
-    ask = partial(HfApi().repo_info, repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=timeout)
-    for pause in downloads.PAUSES:
+    return patiently(
+        HfApi().repo_info, repo, repo_type=repo_type, revision=revision, files_metadata=True, timeout=timeout
+    )
+
+
+def patiently(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """For a call that is safe to repeat. The client itself repeats only transfers and the pages of a tree."""
+    import httpx2
+    from huggingface_hub import errors
+
+    ask, waited = partial(call, *arguments, **options), 0.0
+    for pause in downloads.PAUSES_FOR_A_BUSY_SERVER:
+        limit_waiting()
         try:
             return ask()
         except (httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError):
-            pass  # the connection was cut, as one that has been idle often is
+            seconds = pause  # the connection was cut, as one that has been idle often is
         except errors.HfHubHTTPError as error:
-            if not _is_busy(error.response.status_code):
+            status, seconds = error.response.status_code, max(pause, _asked_wait(error.response))
+            if not is_passing(status) or waited + seconds > PATIENCE_SECONDS:
                 raise
-        time.sleep(pause)
+            if seconds > ANSWER_WITHIN_SECONDS:
+                log.info("The Hub answered %d. Trying again in %s.", status, spoken_duration(seconds))
+        time.sleep(seconds)
+        waited += seconds
     return ask()
 
 
+def _asked_wait(response: Any) -> float:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    limit = parse_ratelimit_headers(response.headers)
+    # Other answers carry the header too. Its seconds are rounded.
+    reset = limit.reset_in_seconds + 1 if limit and response.status_code == 429 and not limit.remaining else 0
+    return max(reset, downloads.retry_after(response.headers))
+
+
 def cached_snapshot(repo: str, repo_type: str, revision: str | None) -> Snapshot | None:
-    """A file that is listed but not held is missed when it is fetched, and not passed over."""
+    """Only with the commit's listing: a file that is not held must be missed when it is fetched, not passed over."""
     cache, revision = HubCache(repo, repo_type), revision or "main"
     commit = cache.commit_of(revision)
-    held, listed = cache.sizes_held(commit), cache.sizes_listed(commit)
-    return Snapshot(repo, repo_type, revision, commit, listed or held, is_whole=bool(listed)) if held else None
+    sizes = cache.sizes_listed(commit)
+    return Snapshot(repo, repo_type, revision, commit, sizes) if sizes else None
 
 
 def limit_waiting() -> None:
     """By itself the client waits for ever, and a run that hangs keeps all later ones from starting."""
     from huggingface_hub import get_session
 
-    get_session().timeout = SILENCE_SECONDS
+    # A hook and not the session's default, which the client overrides with None when it lists a tree.
+    if _limit_silence not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_limit_silence)
+
+
+def _limit_silence(request: Any) -> None:
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {step: seconds or SILENCE_SECONDS for step, seconds in limits.items()}
 
 
 def unreachable_errors() -> tuple[type[Exception], ...]:
@@ -142,13 +178,16 @@ def _refusal(error: Any, repo: str, revision: str) -> SourceUnavailable:
         return SourceUnavailable(f"The Hub has no revision {revision} of {repo}. Name a branch, tag or commit of it.")
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
         return SourceUnavailable(f"The Hub has no repo {repo}. Check the name; if the repo is private, {LOG_IN}.")
-    if _is_busy(status):
+    if is_passing(status):
         return HubUnreachable(f"The Hub answered {status} for {repo}. Try again later, or name a local copy.")
     return SourceUnavailable(f"The Hub refused {repo} with status {status}. To log in, {LOG_IN}. Or name a local copy.")
 
 
-def _is_busy(status: int) -> bool:
-    return status == 429 or status >= 500
+def _abort_xet() -> None:
+    """The client does this itself only in the main thread, where alone it sees a Ctrl-C."""
+    from huggingface_hub.utils._xet import abort_xet_session
+
+    abort_xet_session()
 
 
 def _bar(advance: Advance) -> Any:
@@ -160,5 +199,12 @@ def _bar(advance: Advance) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             advance(n or 0)
+
+        # Xet also reports the bytes on the wire: here, or else to a second bar, which would count them twice.
+        def update_transfer(self, n: float) -> None:
+            pass
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool) -> None:
+            pass
 
     return Forwarding

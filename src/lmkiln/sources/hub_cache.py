@@ -22,15 +22,19 @@ class HubCache:
         ref = self._root / "refs" / revision
         return ref.read_text().strip() if ref.is_file() else revision
 
-    def sizes_held(self, commit: str) -> dict[str, int]:
-        folder = self.folder_of(commit)
-        files = (path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-
     def sizes_listed(self, commit: str) -> dict[str, int] | None:
-        """All the commit's files, held or not. None if only other programs have fetched from it."""
-        path = self._listing(commit)
-        return json.loads(path.read_bytes()) if path.is_file() else None
+        """All the commit's files, held or not, as we or `hf download` noted them. None if neither has."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        if (path := self._listing(commit)).is_file():
+            return json.loads(path.read_bytes())
+        try:
+            tree = get_cached_repo_tree(
+                self.repo, repo_type=self.repo_type, revision=commit, cache_dir=self._root.parent
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {file.path: file.size for file in tree}
 
     def remember(self, revision: str, commit: str, sizes: dict[str, int]) -> None:
         """Asked for a commit, the client notes neither the branch that led to it nor its other files."""

@@ -7,9 +7,9 @@ from typing import Any
 from lmkiln.errors import KilnError
 from lmkiln.recipe.reading import Origin
 from lmkiln.redaction import without_secrets
-from lmkiln.sources.hub import Snapshot, explaining_failures
+from lmkiln.sources.hub import LOG_IN, Snapshot, explaining_failures, patiently
 from lmkiln.sources.saved_datasets import choose_split
-from lmkiln.sources.source import Found
+from lmkiln.sources.source import Found, SourceUnavailable
 from lmkiln.store.artifact import Counts
 from lmkiln.store.stage import stage
 from lmkiln.wording import listed
@@ -58,7 +58,10 @@ def _load_builder(repo: str, commit: str, config: str | None) -> Any:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with explaining_failures(repo, commit):
         try:
-            return datasets.load_dataset_builder(repo, config, revision=commit)
+            return patiently(datasets.load_dataset_builder, repo, config, revision=commit)
+        except datasets.exceptions.DatasetNotFoundError as error:
+            # The commit was just listed, so this is how `datasets` tells of a gated one.
+            raise SourceUnavailable(f"{error}\nWith access to it, {LOG_IN}.") from None
         except (ValueError, RuntimeError, FileNotFoundError) as error:
             cause = without_secrets(str(error)).partition("\nExample of usage")[0]
             raise KilnError(

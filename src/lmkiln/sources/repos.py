@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.hub import HubUnreachable, Snapshot, cached_snapshot, current_snapshot
+from lmkiln.sources.hub_cache import HubCache
 from lmkiln.sources.local import files_under
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.store.checksums import file_checksums, value_checksum
@@ -29,8 +30,7 @@ class Repo:
     @cached_property
     def checksum(self) -> str:
         if isinstance(self.place, Snapshot):
-            # What is built from a part of the files must not be found again for all of them.
-            return self.place.commit if self.place.is_whole else value_checksum([self.place.commit, self.files])
+            return self.place.commit
         return value_checksum([self.files, file_checksums([self.place / name for name in self.files])])
 
     def fetch(self, names: Iterable[str]) -> Path:
@@ -58,9 +58,14 @@ def resolve_repo(location: str, revision: str | None = None) -> Repo:
 def _snapshot(repo: str, revision: str | None) -> Snapshot:
     try:
         return current_snapshot(repo, "model", revision)
+    except HubUnreachable as error:
+        if not (cached := cached_snapshot(repo, "model", revision)):
+            cache = HubCache(repo, "model")
+            held = cache.folder_of(cache.commit_of(revision or "main"))
+            hint = f"\nAnother program cached files of it, which may not be all. If they are, name {held}."
+            raise KilnError(f"{error}{hint if held.is_dir() else ''}") from None
     except SourceUnavailable as error:
-        if not (cached := isinstance(error, HubUnreachable) and cached_snapshot(repo, "model", revision)):
-            # Other data would be no way out of this.
-            raise KilnError(str(error)) from None
+        # Other data would be no way out of this.
+        raise KilnError(str(error)) from None
     log.warning("The Hub is out of reach, so %s is used as cached, at commit %s.", repo, cached.commit[:12])
     return cached

@@ -14,8 +14,13 @@ Advance = Callable[[float], None]
 PARALLEL_TRANSFERS = 8
 
 
-def transfer_all(items: Sequence[T], transfer: Callable[[T, Advance], R], total_bytes: int) -> list[R]:
-    """`transfer` reports the bytes that it moves. The first failure, or an interrupt, stops the others."""
+def transfer_all(
+    items: Sequence[T], transfer: Callable[[T, Advance], R], total_bytes: int, abort: Callable[[], None] = lambda: None
+) -> list[R]:
+    """`transfer` reports the bytes that it moves. The first failure, or an interrupt, stops the others.
+
+    They stop at their next report, or through `abort` if they run in native code that no exception ends.
+    """
     moved: list[float] = []
     stopping = Event()
 
@@ -34,5 +39,9 @@ def transfer_all(items: Sequence[T], transfer: Callable[[T, Advance], R], total_
                 future.result()
         finally:
             stopping.set()
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)
+            # Again and again, since a transfer may be just about to enter that code.
+            while running := [future for future in futures if future.running()]:
+                abort()
+                wait(running, timeout=0.2)
     return [future.result() for future in futures]

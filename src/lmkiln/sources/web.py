@@ -11,7 +11,16 @@ from urllib.parse import unquote, urlsplit
 from lmkiln.errors import root_cause
 from lmkiln.recipe.reading import Origin
 from lmkiln.redaction import without_secrets
-from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, find_download, retrying
+from lmkiln.sources.downloads import (
+    FILE_NAME,
+    Busy,
+    Interrupted,
+    RemoteFile,
+    download_file,
+    find_download,
+    retry_after,
+    retrying,
+)
 from lmkiln.sources.kinds import kind_of
 from lmkiln.sources.selecting import require_readable
 from lmkiln.sources.source import Found, SourceUnavailable
@@ -101,8 +110,7 @@ def _request(method: str, url: str, headers: dict[str, str], timeout: float) -> 
 def _check_status(response: Any, url: str) -> None:
     answer = f"the server answered {response.status_code} {response.reason}"
     if is_passing(response.status_code):
-        wait = response.headers.get("Retry-After", "")
-        raise Busy(answer, int(wait) if wait.isdecimal() else 0)
+        raise Busy(answer, retry_after(response.headers))
     if not response.ok:
         raise SourceUnavailable(
             f"Cannot download {without_secrets(url)}: {answer}.\nCheck the URL, or name a local copy."
