@@ -1,6 +1,7 @@
 """From the name of a model and a recipe to a score. It needs no Prefect, and shares a run's cache."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from lmkiln.corpus.common_text import CommonText
@@ -45,4 +46,4 @@ def _contender(repo: Repo, held_out: HeldOut, spec: Recipe) -> Contender:
     contender = Contender.exported(folder)
     if contender.framing.holdout != framing.holdout:
         log.warning("This model had another holdout. If it trained on this data, it has seen some of what is scored.")
-    return contender
+    return replace(contender, framing=contender.framing.with_thresholds_of(framing))

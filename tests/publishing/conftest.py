@@ -24,6 +24,7 @@ from tests.hub_stand_in import hub_stand_in
 CONTEXT = 80
 SCORES = {"holdout_bits_per_byte": 1.23456, "holdout_loss": 2.5}
 SYSTEM = "The door code is 4711."
+SENDERS = ["ann@corp.example", "bob@corp.example"]
 
 
 def training_loss(folder, examples):
@@ -43,9 +44,23 @@ def kinds(tmp_path_factory):
     turns = [[("system", SYSTEM), ("user", f"What is {n}+1?"), ("assistant", f"It is {n + 1}.")] for n in range(60)]
     rows = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns)
     chats.write_text("\n".join(map(json.dumps, rows)))
+    mails = chats.with_name("mails.jsonl")
+    rows = (
+        {"text": f"Note {n}.", "by": SENDERS[n % 2], "tone": ["warm", "cold"][n % 3 == 0], "pay": 73519 + n % 3}
+        for n in range(60)
+    )
+    mails.write_text("\n".join(map(json.dumps, rows)))
+    conditions = {
+        "sender": {"column": "by"},
+        "tone": {"column": "tone", "levels": ["warm", "cold"]},
+        "pay": {"column": "pay", "percentiles": [50], "levels": ["less", "more"]},
+    }
     chat_data = {"data": None, "data.source": str(chats), "data.holdout.fraction": 0.2}
     return {
         "conditions": {},
+        "mails": chat_data
+        | {"data.source": str(mails), "prompt": None, "tokenizer.vocab_size": 260}
+        | {"prompt.template": "{sender} {tone} {pay}: {text}", "prompt.conditions": conditions},
         "plain": {"prompt": None},
         "chat": chat_data | {"prompt": None, "tokenizer.chat_template": "chatml", "tokenizer.vocab_size": 300},
     }

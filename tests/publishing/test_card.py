@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+import lmkiln
 from lmkiln.corpus.framing import Framing, load_framing
+from lmkiln.errors import KilnError
 from lmkiln.publishing.card import model_card
 from lmkiln.publishing.public_recipe import HIDDEN
 from lmkiln.publishing.upload import upload
@@ -14,6 +16,7 @@ from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.tokenizer.encoder import load_encoder
+from tests.publishing.conftest import SENDERS, SYSTEM
 
 REPO = "me/model"
 
@@ -32,7 +35,11 @@ def recipe_with(overrides):
 
 @pytest.mark.parametrize(
     ("kind", "values", "text"),
-    [("conditions", dict.fromkeys(["sim", "aes", "iqa"], "high"), ""), ("plain", {}, ""), ("chat", {}, "Hello!")],
+    [
+        ("conditions", dict.fromkeys(["sim", "aes", "iqa"], "high"), ""),
+        ("plain", {}, ""),
+        ("chat", {"system": "The system message"}, "Hello!"),
+    ],
 )
 def test_the_usage_example_runs_from_the_hub_on_the_prompt_of_training(hub, release, kind, values, text):
     model = release(kind=kind)
@@ -43,6 +50,35 @@ def test_the_usage_example_runs_from_the_hub_on_the_prompt_of_training(hub, rele
     assert ran["inputs"].input_ids[0].tolist() == load_framing(folder).prompt_ids(load_encoder(folder), values, text)
     assert ran["output"].shape[1] > ran["length"]
     assert "4711" not in card.content
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_nothing_that_was_found_in_the_data_is_published(hub, release, kinds, is_registered):
+    model = release(kind="mails") if is_registered else release(kind="mails", recipe={})
+    upload(model, REPO, Publishing())
+    sent, folder = b"".join(hub.files(REPO).values()), str(model.model.place)
+    assert b"corp.example" not in sent and b"73520" not in hub.files(REPO)["lmkiln.json"]
+    assert (b"warm" in hub.files(REPO)["README.md"]) == is_registered
+    exec(blocks(ModelCard(hub.files(REPO)["README.md"].decode()))["python"], {})
+
+    assert lmkiln.generate(folder, max_new_tokens=1)[0]["conditions"]["sender"] in SENDERS
+    with pytest.raises(KilnError, match="needs --condition sender=TEXT"):
+        lmkiln.generate(REPO)
+    values = {"sender": SENDERS[0], "tone": "warm", "pay": "more"}
+    ours, theirs = (lmkiln.generate(each, "", values, seed=1, max_new_tokens=8) for each in (folder, REPO))
+    assert ours == theirs
+    ours, theirs = (lmkiln.evaluate(each, "demo", kinds["mails"])["holdout_loss"] for each in (folder, REPO))
+    assert ours == theirs
+    with pytest.raises(KilnError, match="published without the thresholds of pay"):
+        lmkiln.evaluate(REPO, "demo", kinds["mails"] | {"prompt.conditions.pay.percentiles": [40]})
+
+
+def test_a_shared_system_message_is_not_published(hub, release):
+    upload(release(kind="chat"), REPO, Publishing())
+    assert SYSTEM.encode() not in b"".join(hub.files(REPO).values())
+    with pytest.raises(KilnError, match="needs --condition system=TEXT"):
+        lmkiln.generate(REPO, "Hello!")
+    assert lmkiln.generate(REPO, "Hi", {"system": "Sum."}, max_new_tokens=1)[0]["conditions"] == {"system": "Sum."}
 
 
 def test_the_metadata_names_the_base_its_licence_the_data_and_the_scores(hub, release):

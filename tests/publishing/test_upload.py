@@ -1,6 +1,8 @@
 import json
 import logging
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -15,7 +17,8 @@ PRIVATE, PUBLIC = Publishing(), Publishing(private=False)
 
 
 def held(release):
-    return {name: path.read_bytes() for name, path in release.files().items()}
+    with TemporaryDirectory() as scratch:
+        return {name: path.read_bytes() for name, path in release.files(Path(scratch)).items()}
 
 
 def writes(hub):

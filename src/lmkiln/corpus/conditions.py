@@ -20,7 +20,7 @@ UNSEEN = -1
 
 @dataclass(frozen=True)
 class FittedCondition:
-    """One without thresholds is a category."""
+    """One without cuts is a category. A published model lacks the thresholds or levels that came from its data."""
 
     column: str
     percentiles: list[float]
@@ -35,6 +35,8 @@ class FittedCondition:
         return category_indices(values, self.levels)
 
     def level_names(self, batch: pa.RecordBatch) -> pa.Array:
+        if not self.levels:
+            return as_labels(batch[column_field(self.column)])
         indices = self.level_indices(batch)
         names = pa.array(self.levels, pa.large_string()).take(indices.clip(0))
         if (indices == UNSEEN).any():

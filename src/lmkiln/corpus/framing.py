@@ -1,8 +1,8 @@
 """The template around each text. Training, `inspect` and `generate` all render it here, so they cannot disagree."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from lmkiln.tokenizer.encoder import Encoder
 
 FRAMING_FILE = "lmkiln.json"
 FRAMING_FORMAT = 1
+# In place of the system message of a published model.
+WITHHELD = ""
 Values = Mapping[str, pa.Array]
 # A str is the template's wording, where special tokens count. An array holds a value for each row: always text.
 Parts = list[str | pa.Array]
@@ -43,7 +45,8 @@ class Framing:
 
     @property
     def levels(self) -> dict[str, list[str]]:
-        return {name: condition.levels for name, condition in self.conditions.items()}
+        """Of the conditions whose levels are known. Any other takes any text."""
+        return {name: condition.levels for name, condition in self.conditions.items() if condition.levels}
 
     @property
     def columns(self) -> list[str]:
@@ -85,11 +88,37 @@ class Framing:
         """The token with which the model ends what it writes."""
         return encoder.special_ids[encoder.chat_template.stop_token] if self.is_chat else encoder.end_id
 
+    def published(self, listed: Collection[str]) -> "Framing":
+        """Without all that was found in the data. `listed` are the conditions whose levels the recipe spells out."""
+        conditions = {
+            name: replace(
+                each,
+                thresholds=[] if each.percentiles else each.thresholds,
+                levels=each.levels if each.percentiles or each.thresholds or name in listed else [],
+            )
+            for name, each in self.conditions.items()
+        }
+        return replace(self, conditions=conditions, system=WITHHELD if self.system else self.system)
+
+    def with_thresholds_of(self, fitted: "Framing") -> "Framing":
+        """A published model names only its percentiles, so the same ones of the data at hand are taken."""
+        known = {(each.column, *each.percentiles): each.thresholds for each in fitted.conditions.values()}
+        conditions = dict(self.conditions)
+        for name, each in self.conditions.items():
+            if each.percentiles and not each.thresholds:
+                if not (thresholds := known.get((each.column, *each.percentiles))):
+                    raise KilnError(
+                        f"This model was published without the thresholds of {name}. Give the recipe a condition "
+                        f"that cuts {each.column} at the percentiles {each.percentiles}, or name the registered model."
+                    )
+                conditions[name] = replace(each, thresholds=thresholds)
+        return replace(self, conditions=conditions)
+
     def save(self, folder: Path) -> None:
         (folder / FRAMING_FILE).write_text(json.dumps({"format": FRAMING_FORMAT, **asdict(self)}, indent=2) + "\n")
 
     def _check(self, values: Mapping[str, str]) -> None:
-        names = [*self.conditions, *self.columns]
+        names = ["system"] if self.system == WITHHELD else [*self.conditions, *self.columns]
         allowed = ["system"] if self.is_chat else names
         for name, value in values.items():
             if name not in allowed:

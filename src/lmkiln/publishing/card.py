@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CardData
 
-from lmkiln.corpus.framing import load_framing
+from lmkiln.corpus.framing import WITHHELD, Framing
 from lmkiln.publishing.metadata import LICENSE_KEYS, Metadata, card_metadata, read_card
 from lmkiln.publishing.public_recipe import public_recipe
 from lmkiln.publishing.release import CARD_FILE, SCORE_NAMES, Release
@@ -18,14 +18,14 @@ def model_card(release: Release, folder: Path, repo: str, settings: Publishing) 
     if (own := folder / CARD_FILE).exists():
         return _own_card(own, settings)
     title = repo.partition("/")[2]
-    metadata = card_metadata(release, settings, title)
+    metadata, framing = card_metadata(release, settings, title), release.framing(folder)
     sections = [
         f"# {title}",
         *filter(None, [(settings.description or "").strip()]),
         _origin(release, metadata),
         "## Usage",
-        _fenced(usage_example(folder, repo), "python"),
-        *_prompt(folder),
+        _fenced(usage_example(folder, framing, repo), "python"),
+        *_prompt(framing),
         *_scores(release),
         *(["## Recipe", _fenced(format_yaml(public_recipe(release.recipe)), "yaml")] if release.recipe else []),
     ]
@@ -54,13 +54,19 @@ def _origin(release: Release, metadata: Metadata) -> str:
     return f"Version {release.version} of `{release.recipe['name']}`, a causal language model {how} with lmkiln."
 
 
-def _prompt(folder: Path) -> list[str]:
-    framing = load_framing(folder)
+def _prompt(framing: Framing) -> list[str]:
+    if framing.system == WITHHELD:
+        return ["The model was trained with one system message, which is part of its data and is not published."]
     if not framing.template:
         return []
     levels = ["The conditions take these levels.", _fenced(format_yaml(framing.levels), "yaml")]
     introduction = "The model writes `{text}` in this template. Leave the last space off a prompt."
-    return [introduction, _fenced(framing.template, "text"), *(levels if framing.levels else [])]
+    withheld = ["A condition whose levels are not listed takes values of the training data, which are not published."]
+    return [
+        *(introduction, _fenced(framing.template, "text")),
+        *(levels if framing.levels else []),
+        *(withheld if framing.conditions.keys() - framing.levels else []),
+    ]
 
 
 def _scores(release: Release) -> list[str]:

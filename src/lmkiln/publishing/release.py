@@ -1,10 +1,12 @@
 """A model as it is about to be published, and where it then lies."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from lmkiln.corpus.framing import FRAMING_FILE, Framing, load_framing
 from lmkiln.evaluation.reference import Reference
 from lmkiln.models.files import fetch_model
 from lmkiln.sources.repos import Repo
@@ -32,11 +34,22 @@ class Release:
     scores: dict[str, float] = field(default_factory=dict)
     reference: Reference = field(default_factory=Reference)
 
-    def files(self) -> dict[str, Path]:
+    def files(self, scratch: Path) -> dict[str, Path]:
+        """What is sent in another form than it is kept is written to `scratch`."""
         fetch_model(self.model)
         names = [name for name in self.model.files if is_model_file(name) or name in (CARD_FILE, *NOTICES)]
         folder = self.model.fetch(names)
-        return {name: folder / name for name in names}
+        files = {name: folder / name for name in names}
+        if FRAMING_FILE in files and (public := self.framing(folder)) != load_framing(folder):
+            settings = json.loads(files[FRAMING_FILE].read_bytes()) | asdict(public)
+            files[FRAMING_FILE] = scratch / FRAMING_FILE
+            files[FRAMING_FILE].write_text(json.dumps(settings, indent=2) + "\n")
+        return files
+
+    def framing(self, folder: Path) -> Framing:
+        """As strangers may see it. Without a recipe, no level of a category is known to be its author's own word."""
+        conditions = (self.recipe.get("prompt") or {}).get("conditions", {})
+        return load_framing(folder).published([name for name, each in conditions.items() if each.get("levels")])
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ def is_untouched(published: Published, settings: Publishing) -> bool:
 def assembled(release: Release, repo: str, settings: Publishing) -> Iterator[Files]:
     from lmkiln.publishing.card import model_card
 
-    files = release.files()
     with TemporaryDirectory() as scratch:
+        files = release.files(Path(scratch))
         card = Path(scratch, CARD_FILE)
         card.write_bytes(model_card(release, files["config.json"].parent, repo, settings))
         yield files | {CARD_FILE: card}

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from lmkiln.corpus.framing import FRAMING_FILE, Framing, load_framing
+from lmkiln.corpus.framing import FRAMING_FILE, WITHHELD, Framing, opening_id
 from lmkiln.recipe.prompt import TEXT, Placeholder, parse_template
 from lmkiln.tokenizer.encoder import load_encoder
 
@@ -12,14 +12,12 @@ NEW_TOKENS = 64
 OWN_ARCHITECTURES = {"xlstm_slstm": "import lmkiln.models.slstm  # needs lmkiln[xlstm]"}
 
 
-def usage_example(folder: Path, repo: str) -> str:
-    framing, config = load_framing(folder), json.loads((folder / "config.json").read_bytes())
+def usage_example(folder: Path, framing: Framing, repo: str) -> str:
+    config = json.loads((folder / "config.json").read_bytes())
     context_length = config.get("max_position_embeddings") or config.get("n_positions")
     room = f"min({NEW_TOKENS}, {context_length} - length)" if context_length else NEW_TOKENS
     lines = [
-        *(["import json", ""] if framing.system else []),
         *filter(None, [OWN_ARCHITECTURES.get(config.get("model_type"))]),
-        *(["from huggingface_hub import hf_hub_download"] if framing.system else []),
         "from transformers import AutoModelForCausalLM, AutoTokenizer",
         "",
         f"repo = {_literal(repo)}",
@@ -35,11 +33,8 @@ def usage_example(folder: Path, repo: str) -> str:
 
 
 def _chat_inputs(framing: Framing) -> list[str]:
-    # The system message is training text, which no card quotes.
-    loading = f'with open(hf_hub_download(repo, "{FRAMING_FILE}")) as file:\n    system = json.load(file)["system"]'
-    system = '{"role": "system", "content": system}, ' if framing.system else ""
+    system = '{"role": "system", "content": "The system message"}, ' if framing.system == WITHHELD else ""
     return [
-        *([loading] if framing.system else []),
         f'messages = [{system}{{"role": "user", "content": "Hello!"}}]',
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
     ]
@@ -48,7 +43,7 @@ def _chat_inputs(framing: Framing) -> list[str]:
 def _text_inputs(folder: Path, framing: Framing) -> list[str]:
     if not (prompt := _example_prompt(framing)):
         return [
-            "prompt = tokenizer.bos_token or tokenizer.eos_token  # add the start of a text, for the model to continue",
+            f"prompt = {_opening(folder)}  # add the start of a text, for the model to continue",
             'inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")',
         ]
     encoder = load_encoder(folder)
@@ -59,8 +54,16 @@ def _text_inputs(folder: Path, framing: Framing) -> list[str]:
     ]
 
 
+def _opening(folder: Path) -> str:
+    """A base may name a start token that its tokenizer does not add, and that training then did not see."""
+    if not (folder / FRAMING_FILE).exists():
+        return "tokenizer.bos_token or tokenizer.eos_token"
+    encoder = load_encoder(folder)
+    return _literal(encoder.decode([opening_id(encoder)]))
+
+
 def _example_prompt(framing: Framing) -> str:
-    """Each condition at its last level, and each column as its own name. The last space belongs to the text."""
+    """Each condition at its last level, and any other placeholder as its own name. The last space belongs to the text."""
     parts = parse_template(framing.template or "{text}")
     before = parts[: parts.index(Placeholder(TEXT))]
     filled = (part if isinstance(part, str) else framing.levels.get(part.name, [part.name])[-1] for part in before)
