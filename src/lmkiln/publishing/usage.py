@@ -63,7 +63,7 @@ def _opening(folder: Path) -> str:
 
 
 def _example_prompt(framing: Framing) -> str:
-    """Each condition at its last level, and any other placeholder as its own name. The last space belongs to the text."""
+    """Each condition at its last level, any other placeholder as its name. The last space belongs to the text."""
     parts = parse_template(framing.template or "{text}")
     before = parts[: parts.index(Placeholder(TEXT))]
     filled = (part if isinstance(part, str) else framing.levels.get(part.name, [part.name])[-1] for part in before)
