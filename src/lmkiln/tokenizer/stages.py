@@ -27,7 +27,7 @@ def imported_tokenizer(
     return _imported(with_companions(repo), special_tokens, pattern, chat_template)
 
 
-@stage("import-tokenizer", version=2)
+@stage("import-tokenizer", version=3)
 def _imported(
     repo: Repo, special_tokens: list[str], pattern: str | None, chat_template: str | None, *, out: Path
 ) -> Counts:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from lmkiln.errors import KilnError
 from lmkiln.tokenizer.definition import TOKENIZER_FILE, Definition, Json
-from lmkiln.tokenizer.importers.imported import Encode, Imported
+from lmkiln.tokenizer.importers.imported import Encode, Imported, Original
 
 MISMATCHES_SHOWN = 3
 
@@ -25,7 +25,7 @@ def verify(folder: Path, imported: Imported, batches: Iterable[list[str]]) -> Ve
     written = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
     _check_added_tokens(written, definition)
     written.encode_special_tokens = True
-    encode = _around_added_tokens(original.encode, definition) if original.is_foreign else original.encode
+    encode = _around_added_tokens(original, definition) if original.is_foreign else original.encode
     # One character cannot be kept apart from its own token.
     guarded = {own for text, own in definition.special_ids.items() if len(text) > 1} - {definition.unknown_id}
     count, ties, mismatches = 0, 0, []
@@ -62,8 +62,9 @@ def _check_added_tokens(written: Tokenizer, definition: Definition) -> None:
         raise KilnError(f"With its start and end, 'a b' should be {expected}, but would be {got}. Nothing was written.")
 
 
-def _around_added_tokens(encode: Encode, definition: Definition) -> Encode:
+def _around_added_tokens(original: Original, definition: Definition) -> Encode:
     """sentencepiece and tiktoken know nothing of ordinary added tokens, so they are given the text between them."""
+    encode, encode_later = original.encode, original.encode_after_token or original.encode
     ordinary = {token["content"]: token for token in definition.added_tokens if not token["special"]}
     if not ordinary:
         return encode
@@ -72,7 +73,7 @@ def _around_added_tokens(encode: Encode, definition: Definition) -> Encode:
     def encode_one(text: str) -> list[int]:
         first, *rest = finder.split(text)
         ids = encode([first])[0]
-        for found, between in zip(rest[::2], encode(rest[1::2]) if rest else [], strict=True):
+        for found, between in zip(rest[::2], encode_later(rest[1::2]) if rest else [], strict=True):
             ids += [(ordinary.get(found) or ordinary[found.strip()])["id"], *between]
         return ids
 

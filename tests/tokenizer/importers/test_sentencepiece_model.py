@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,11 +7,12 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from lmkiln.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.converting import convert
+from lmkiln.tokenizer.encoder import load_encoder
 
 SYMBOLS = {"user_defined_symbols": ["<sep>", "ab", "abcd", "\n", "…", "▁▁"], "control_symbols": ["[CLS]", "cd"]}
 VARIETIES = {
@@ -113,3 +115,39 @@ def test_reserved_pieces_take_the_names_and_roles_declared_beside_them(sentencep
 def test_a_word_model_is_refused(sentencepiece_folder, converted):
     with pytest.raises(KilnError, match="Only BPE and unigram"):
         converted(sentencepiece_folder(model_type="word", vocab_size=100))
+
+
+@pytest.mark.parametrize(
+    ("version", "legacy", "files"),
+    [("v1", False, "both"), ("v3", False, "both"), ("v3", True, "both"), ("v3", False, "model")],
+)
+def test_a_chat_for_mistral_has_the_ids_of_apply_chat_template(shared_data, tmp_path, version, legacy, files):
+    (source := tmp_path / "source").mkdir()
+    shutil.copyfile(shared_data / f"tokenizers/mistral-{version}/tokenizer.model", source / "tokenizer.model")
+    space = " " if version == "v1" else ""
+    template = (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}_[INST] {{ m.content }}_[/INST]"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    ).replace("_[", f"{space}[")
+    theirs = LlamaTokenizer.from_pretrained(source, legacy=legacy, chat_template=template)
+    theirs.add_tokens(["<plain>"])
+    theirs.save_pretrained(source)
+    config = json.loads((source / "tokenizer_config.json").read_bytes()) | {"legacy": legacy}
+    (source / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs = AutoTokenizer.from_pretrained(source)
+    if files == "model":
+        (source / "tokenizer.json").unlink()
+    counts = convert(resolve_repo(str(source)), tmp_path / "out", training_tokens=[])
+    encoder, exported = load_encoder(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
+    turns = ["Name a river.", "The Nile.", "And 2 more?\n", "語 and é"]
+    chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+    for messages in (chat[:2], chat):
+        ids, _, learned = encoder.encode_pieces(encoder.chat_template.pieces([messages]))
+        assert ids.tolist() == theirs.apply_chat_template(messages).input_ids
+        assert ids.tolist() == exported.apply_chat_template(messages).input_ids
+    assert encoder.decode(ids[learned]) == "The Nile.</s> 語 and é</s>"
+    assert (
+        counts["file"] == "tokenizer.model"
+        and exported.decode(exported.encode("A b", add_special_tokens=False)) == "A b"
+    )
+    assert version == "v1" or len(exported.apply_chat_template(chat[:2]).input_ids) == 12

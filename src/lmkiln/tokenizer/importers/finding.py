@@ -83,8 +83,8 @@ def _import_complete_file(path: Path, sidecars: Sidecars) -> Imported:
 def _import_original_model(model_path: Path, json_path: Path, sidecars: Sidecars) -> Imported | None:
     """A published tokenizer.json is often a faulty conversion of the SentencePiece model beside it."""
     published = Definition.of(load_tokenizer_json(json_path))
-    steps = re.findall(r'"type": "(\w+)"', json.dumps([published.spec["normalizer"], published.spec["pre_tokenizer"]]))
-    if not IMITATING_STEPS.issuperset(steps):
+    steps = json.dumps([published.spec["normalizer"], published.spec["pre_tokenizer"]])
+    if not IMITATING_STEPS.issuperset(re.findall(r'"type": "(\w+)"', steps)):
         return None
     proto = parse_model(model_path.read_bytes(), model_path)
     ids, added = published.ids, {token["content"]: token for token in published.added_tokens}
@@ -93,6 +93,7 @@ def _import_original_model(model_path: Path, json_path: Path, sidecars: Sidecars
         return None
     sidecars.tokens |= {content: token | sidecars.tokens.get(content, {}) for content, token in added.items()}
     sidecars.frame = published.frame()
+    sidecars.prepend_scheme = next(iter(re.findall(r'"prepend_scheme": "(\w+)"', steps)), None)
     imported = import_model(proto, sidecars)
     imported.notes.append(f"{model_path.name} is the original, so {TOKENIZER_FILE} gave only its added tokens.")
     return imported

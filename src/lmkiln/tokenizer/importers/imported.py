@@ -18,6 +18,8 @@ class Original:
     is_foreign: bool = True
     # A unigram model may split the same text in two ways at one score.
     is_tie: Callable[[list[int], list[int]], bool] = lambda expected, got: False
+    # For the text after an added token, if that is not encoded like a whole one.
+    encode_after_token: Encode | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """SentencePiece's tokenizer.model, BPE or unigram."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from lmkiln.errors import KilnError
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.importers.imported import Imported, Original
-from lmkiln.tokenizer.importers.sentencepiece_normalizer import normalizer_of
+from lmkiln.tokenizer.importers.sentencepiece_normalizer import SPACE, normalizer_of
 from lmkiln.tokenizer.importers.sidecars import Sidecars
 from lmkiln.tokenizer.patterns import cut_spellings, longest_of, split_step
 from lmkiln.tokenizer.special_tokens import add_special_tokens
@@ -41,12 +42,19 @@ def parse_model(content: bytes, path: Path) -> Any:
 
 def import_model(proto: Any, sidecars: Sidecars) -> Imported:
     notes = _follow_sidecars(proto, sidecars)
+    if scheme := _prepend_scheme(proto, sidecars):
+        proto.normalizer_spec.add_dummy_prefix = False
     engine = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
     definition = define_model(proto)
+    original = Original("sentencepiece", engine.encode, is_tie=partial(_is_tie, proto))
+    if scheme:
+        _prepend_as_transformers_does(definition, scheme)
+        later = engine.encode if scheme == "first" else None
+        original = replace(original, encode=partial(_encode_after_space, engine), encode_after_token=later)
     roles = {"bos_token": engine.bos_id(), "eos_token": engine.eos_id(), "pad_token": engine.pad_id()}
     definition.config |= {role: engine.id_to_piece(token_id) for role, token_id in roles.items() if token_id >= 0}
     sidecars.apply_to(definition)
-    return Imported(definition, Original("sentencepiece", engine.encode, is_tie=partial(_is_tie, proto)), notes)
+    return Imported(definition, original, notes)
 
 
 def define_model(proto: Any) -> Definition:
@@ -95,6 +103,31 @@ def _follow_sidecars(proto: Any, sidecars: Sidecars) -> list[str]:
             del sidecars.tokens[content]
     note = f"Declared special beside the model, so text that spells them stays text: {', '.join(made_special[:5])}"
     return [note + (", and others." if len(made_special) > 5 else ".")] if made_special else []
+
+
+def _prepend_scheme(proto: Any, sidecars: Sidecars) -> str | None:
+    """SentencePiece puts a space before every text, which in tokenizer.json means after every special token too.
+
+    A chat template is written for the rule that its own tokenizer has in transformers, so that one goes first.
+    """
+    spec = proto.normalizer_spec
+    if not spec.add_dummy_prefix or spec.remove_extra_whitespaces or proto.trainer_spec.treat_whitespace_as_suffix:
+        return None
+    if sidecars.settings.get("legacy") is False or sidecars.prepend_scheme == "first":
+        return "first"
+    return "always" if sidecars.prepend_scheme == "always" and sidecars.settings.get("chat_template") else None
+
+
+def _prepend_as_transformers_does(definition: Definition, scheme: str) -> None:
+    """Never before a space, and with `first` only at the very start."""
+    step = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
+    later = definition.spec["pre_tokenizer"]
+    definition.spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [step, later]} if later else step
+    definition.spec["decoder"]["decoders"].append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+
+
+def _encode_after_space(engine: Any, texts: list[str]) -> list[list[int]]:
+    return engine.encode([text if engine.normalize(text)[:1] in ("", SPACE) else f" {text}" for text in texts])
 
 
 def _pieces(proto: Any, *kinds: int) -> list[str]:

@@ -39,6 +39,8 @@ class Sidecars:
     tokens: dict[str, Json] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
     frame: tuple[list[int], list[int]] | None = None
+    # Where a tokenizer.json beside a SentencePiece model puts the space that begins a text.
+    prepend_scheme: str | None = None
 
     @property
     def tokenizer_class(self) -> str:
