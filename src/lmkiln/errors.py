@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from lmkiln.printable import printable_lines
 from lmkiln.redaction import redacted, without_secrets
 
 
@@ -11,8 +12,8 @@ class KilnError(Exception):
     """Names the place, the cause and the way out. It is shown without a traceback, and never retried."""
 
     def __str__(self) -> str:
-        """It quotes users' text, which may be megabytes long, or hold bytes that are no characters."""
-        text = redacted(super().__str__()).encode(errors="backslashreplace").decode()
+        """It quotes users' text, which may be megabytes long, or hold escape codes or bytes that are no characters."""
+        text = printable_lines(redacted(super().__str__())).encode(errors="backslashreplace").decode()
         return "\n".join(line if len(line) <= 900 else f"{line[:600]} [...] {line[-280:]}" for line in text.split("\n"))
 
 

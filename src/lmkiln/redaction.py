@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from lmkiln.printable import printable_lines
+
 HIDDEN = "***"
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSPHRASE|KEY|KEY_ID|AUTH_STRING)$", re.IGNORECASE)
 # A shorter value is a word or a number, and would be found in innocent text.
@@ -46,9 +48,9 @@ def redacted_values(value: Any) -> Any:
 def redact_record(record: logging.LogRecord) -> logging.LogRecord:
     # A line that cannot be formatted is for its handler to report.
     with suppress(TypeError, ValueError):
-        record.msg, record.args = redacted(record.getMessage()), ()
+        record.msg, record.args = printable_lines(redacted(record.getMessage())), ()
     if record.exc_info:
-        record.exc_text = redacted(logging.Formatter().formatException(record.exc_info))
+        record.exc_text = printable_lines(redacted(logging.Formatter().formatException(record.exc_info)))
     return record
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 
+from lmkiln.printable import printable
 from lmkiln.progress import Progress, showing_progress, throttled
 from lmkiln.redaction import redacting_logs
 
@@ -33,13 +34,13 @@ class _Terminal(logging.Handler):
 
     def show_line(self, work: Progress) -> None:
         if not work.closed:
-            self.console.out(f"{work.title}: {work.summary()}", highlight=False)
+            self.console.out(printable(f"{work.title}: {work.summary()}"), highlight=False)
 
     def show_bar(self, work: Progress) -> None:
         if work not in self.rows:
-            self.rows[work] = self.bars.add_task(work.title, total=1, summary="")
+            self.rows[work] = self.bars.add_task(printable(work.title), total=1, summary="")
             self.bars.start()
-        self.bars.update(self.rows[work], completed=work.fraction, summary=work.summary())
+        self.bars.update(self.rows[work], completed=work.fraction, summary=printable(work.summary()))
         if work.closed:
             self.bars.remove_task(self.rows.pop(work))
             if not self.rows:

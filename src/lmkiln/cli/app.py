@@ -4,6 +4,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -28,6 +29,7 @@ from lmkiln.cli import (
 )
 from lmkiln.environment import collecting_seldom
 from lmkiln.errors import KilnError
+from lmkiln.printable import PrintableStream, printable_lines
 from lmkiln.redaction import redacted
 
 app = typer.Typer(
@@ -57,7 +59,11 @@ def _show_progress(context: typer.Context) -> None:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    plain: Any = sys.stdout
+    # The first keeps its buffer, since libraries write to sys.__stdout__ too.
+    sys.stdout = PrintableStream(
+        plain.buffer, "utf-8", line_buffering=plain.line_buffering, write_through=plain.write_through
+    )
     try:
         with collecting_seldom():
             app()
@@ -65,7 +71,7 @@ def main() -> None:
         sys.exit(str(error))
     except Exception:
         # A library's error may quote a signed URL.
-        sys.exit(redacted(traceback.format_exc()))
+        sys.exit(printable_lines(redacted(traceback.format_exc())))
     finally:
         # The collector would walk all that was imported once more at exit.
         gc.freeze()

@@ -10,7 +10,7 @@ from lmkiln import api
 from lmkiln.cli.output import JsonOption, print_json
 from lmkiln.errors import KilnError
 from lmkiln.evaluation.lines import sample_line
-from lmkiln.printable import printable
+from lmkiln.printable import printable_lines
 
 
 def generate(
@@ -73,7 +73,7 @@ class _Screen:
         self.shown = 0
 
     def _print(self, text: str) -> None:
-        print(printable(text[self.shown :], kept="\n\t"), end="", flush=True)
+        print(printable_lines(text[self.shown :]), end="", flush=True)
         self.shown = max(self.shown, len(text))
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
-from lmkiln.printable import printable
+from lmkiln.cli.output import JsonOption, RecipeArguments, print_json, print_styled
+from lmkiln.printable import printable, printable_lines
 
 if TYPE_CHECKING:
     from lmkiln.tokenizer.encoder import Encoder
@@ -36,13 +36,13 @@ def inspect(
         if as_json:
             print_json(view)
         else:
-            typer.echo("\n".join(_lines(number, view, encoder)) + "\n")
+            print_styled("\n".join(_lines(number, view, encoder)) + "\n")
 
 
 def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:
     if not encoder:
         yield typer.style(f"{number}. {view['split']}, {len(view['text']):,} characters", bold=True)
-        yield printable(_shortened(view["text"]), kept="\n\t")
+        yield printable_lines(_shortened(view["text"]))
         return
     mask = view["loss_mask"]
     yield typer.style(f"{number}. {view['split']}, {len(mask):,} tokens, {sum(mask):,} with loss", bold=True)

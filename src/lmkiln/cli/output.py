@@ -1,6 +1,8 @@
 """What the commands share: their common arguments, and how results are printed."""
 
 import json
+import re
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -19,4 +21,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False))
+    # json escapes only the first 32 control characters.
+    print(re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False)))
+
+
+def print_styled(text: str) -> None:
+    """Our own colours go as bytes, which standard output lets pass. Any data in `text` must be printable already."""
+    typer.echo(text.encode() if sys.stdout.isatty() else text)
