@@ -119,7 +119,7 @@ def test_a_word_model_is_refused(sentencepiece_folder, converted):
 
 @pytest.mark.parametrize(
     ("version", "legacy", "files"),
-    [("v1", False, "both"), ("v3", False, "both"), ("v3", True, "both"), ("v3", False, "model")],
+    [("v1", False, "model"), ("v3", False, "both"), ("v1", True, "both")],
 )
 def test_a_chat_for_mistral_has_the_ids_of_apply_chat_template(shared_data, tmp_path, version, legacy, files):
     (source := tmp_path / "source").mkdir()
@@ -146,8 +146,6 @@ def test_a_chat_for_mistral_has_the_ids_of_apply_chat_template(shared_data, tmp_
         assert ids.tolist() == theirs.apply_chat_template(messages).input_ids
         assert ids.tolist() == exported.apply_chat_template(messages).input_ids
     assert encoder.decode(ids[learned]) == "The Nile.</s> 語 and é</s>"
-    assert (
-        counts["file"] == "tokenizer.model"
-        and exported.decode(exported.encode("A b", add_special_tokens=False)) == "A b"
-    )
+    assert counts["file"] == "tokenizer.model"
+    assert exported.decode(exported.encode("  A b")) == theirs.decode(theirs.encode("  A b"))
     assert version == "v1" or len(exported.apply_chat_template(chat[:2]).input_ids) == 12
