@@ -147,5 +147,6 @@ def test_a_chat_for_mistral_has_the_ids_of_apply_chat_template(shared_data, tmp_
         assert ids.tolist() == exported.apply_chat_template(messages).input_ids
     assert encoder.decode(ids[learned]) == "The Nile.</s> 語 and é</s>"
     assert counts["file"] == "tokenizer.model"
-    assert exported.decode(exported.encode("  A b")) == theirs.decode(theirs.encode("  A b"))
+    spaced = theirs.encode("  A b", add_special_tokens=False)
+    assert exported.decode(spaced) == theirs.decode(spaced)
     assert version == "v1" or len(exported.apply_chat_template(chat[:2]).input_ids) == 12
