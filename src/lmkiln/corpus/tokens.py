@@ -62,6 +62,14 @@ class Tokens:
         shards = (number for number, shard in enumerate(self._shards) if shard.counts["longest"][self._side] > length)
         return sum(int((self._mapped(shard)[1]["length"] > length).sum()) for shard in shards)
 
+    def count_unlearned(self, length: int) -> int:
+        """The examples in which no token with loss is among the first `length`."""
+        unlearned = 0
+        for shard, first in enumerate(self._first_examples[:-1]):
+            longer = first + np.flatnonzero(self._mapped(shard)[1]["length"] > length)
+            unlearned += sum(not self.example(number)[1][1:length].any() for number in longer.tolist())
+        return unlearned
+
     def by_hash(self) -> Iterator[int]:
         """The examples' numbers, lowest hash first. Only about as many are sorted as are taken."""
         given, wanted = 0, FIRST_SORTED
