@@ -1,13 +1,14 @@
 import copy
 import json
+import sys
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel
-from transformers.models.mamba import modeling_mamba
 
 from lmkiln.batching.examples import Examples
 from lmkiln.errors import KilnError
@@ -16,7 +17,7 @@ from lmkiln.models.building import load_model, new_model
 from lmkiln.models.configuring import config_values
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.probe import fast_path_obstacle
-from lmkiln.models.scan import selective_scan
+from lmkiln.models.scan import use_linear_scan
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.training import session
@@ -39,8 +40,6 @@ OTHERS = [
     "jamba",
 ]
 WORDS = 60
-# Taken before any test has trained a Mamba, which replaces it.
-OWN_SCAN = modeling_mamba.mamba_selective_scan
 
 
 def build(architecture, **config):
@@ -144,15 +143,25 @@ def test_the_loss_that_balances_experts_is_in_the_gradient_but_not_in_the_curve(
         torch.testing.assert_close(weight.grad, reference.grad)
 
 
-def test_the_linear_scan_gives_the_values_and_gradients_of_mambas_own_recurrence():
-    torch.manual_seed(0)
-    shapes = [(2, 6, 9), (2, 6, 9), (6, 4), (2, 4, 9), (2, 4, 9), (6,), (2, 6, 9), (6,)]
-    inputs, steps, rates, B, C, D, z, bias = given = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    ours, last = selective_scan(inputs, steps, -rates.exp(), B, C, D, z, bias, True, return_last_state=True)
-    theirs, state = OWN_SCAN(inputs, steps, -rates.exp(), B, C, D, z, bias, True, return_last_state=True)
-    torch.testing.assert_close((ours, last), (theirs, state))
-    gradients = (torch.autograd.grad(output.square().sum(), given) for output in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+@pytest.mark.parametrize("architecture", ["mamba", "falcon_mamba", "jamba"])
+def test_the_linear_scan_gives_mambas_own_values_and_gradients_and_changes_no_other_model(architecture, monkeypatch):
+    ours, theirs = (build(architecture, hidden_size=32) for _ in range(2))
+    source = sys.modules[type(ours).__module__]
+    own_scan = Mock(wraps=source.mamba_selective_scan)
+    monkeypatch.setattr(source, "mamba_selective_scan", own_scan)
+    use_linear_scan(ours)
+    ids, mask = random_ids(2, 9), (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+
+    def step(model):
+        logits = model(ids, attention_mask=mask, use_cache=False).logits
+        return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+
+    linear = step(ours)
+    assert not own_scan.called
+    torch.testing.assert_close(linear, step(theirs), atol=1e-4, rtol=1e-4)
+    assert own_scan.called
+    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(ours.generate(ids, **options), theirs.generate(ids, **options))
 
 
 @pytest.mark.parametrize(
