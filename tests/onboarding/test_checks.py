@@ -65,6 +65,30 @@ def test_a_gpu_that_torch_cannot_use_is_a_problem(tmp_path, monkeypatch, cuda, v
     assert "NVIDIA L4" in findings["gpu"]["detail"] and fix in findings["gpu"]["fix"]
 
 
+@pytest.mark.parametrize(
+    ("said", "detail"),
+    [
+        (
+            "no kernel image is available for execution on the device",
+            "no kernels for Tesla P100 (sm_60), only for sm_75",
+        ),
+        ("CUDA-capable device(s) is/are busy or unavailable", "GPU 1 does not compute"),
+    ],
+)
+def test_a_gpu_on_which_no_kernel_runs_is_a_problem(monkeypatch, said, detail):
+    def ones(size, device):
+        if device.index == 1:
+            raise torch.AcceleratorError(f"CUDA error: {said}")
+        return torch.zeros(size)
+
+    answers = {"is_available": True, "device_count": 2, "get_device_name": "Tesla P100"}
+    for name, answer in (answers | {"get_device_capability": (6, 0), "get_arch_list": ["sm_75"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch, "ones", ones)
+    finding = found()["device"]
+    assert finding["status"] == "problem" and detail in finding["detail"] and finding["fix"]
+
+
 def test_what_the_hub_lacks_is_a_problem_only_for_a_recipe_that_publishes(hub, monkeypatch):
     hub.add_commit("me/open", {})
     for repo, cause in [("me/open", "is public"), ("you/new", "owner")]:

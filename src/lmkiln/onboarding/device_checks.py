@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from lmkiln.models.devices import choose_device
+from lmkiln.errors import KilnError, first_line
+from lmkiln.models.devices import choose_device, require_kernels
 from lmkiln.onboarding.finding import Finding
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.tuning import has_compiler
@@ -17,6 +18,8 @@ def check_devices(asked: str) -> Iterator[Finding]:
     if not torch.cuda.is_available() and (gpus := _nvidia_gpus()):
         yield _unused(*gpus[0])
     device = choose_device(asked)
+    if device.type == "cuda":
+        _try_gpus()
     hardware = Hardware(device, torch.cuda.device_count() if device.type == "cuda" else 1)
     yield Finding("device", "ok", f"{hardware.name}, torch {torch.__version__}")
     reason = ", as this device has no units for bf16" * (hardware.best_precision != "bf16")
@@ -24,6 +27,16 @@ def check_devices(asked: str) -> Iterator[Finding]:
     if device.type != "mps" and not has_compiler(device.type):
         fix = "Install a C++ compiler and Python's headers. On Debian: apt install g++ python3-dev"
         yield Finding("compiler", "note", "missing, so long runs are not compiled, and take longer", fix)
+
+
+def _try_gpus() -> None:
+    for index in range(torch.cuda.device_count()):
+        try:
+            require_kernels(torch.device("cuda", index))
+        except RuntimeError as error:
+            raise KilnError(
+                f"GPU {index} does not compute: {first_line(error)}\nSee in nvidia-smi what else is using it."
+            ) from error
 
 
 def _nvidia_gpus() -> list[list[str]]:

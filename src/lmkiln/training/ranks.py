@@ -11,6 +11,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import check_cuda_p2p_ib_support, gather_object
 
 from lmkiln.errors import KilnError
+from lmkiln.models.devices import require_kernels
 from lmkiln.models.kernels import layers
 from lmkiln.models.loss import SummedLoss
 from lmkiln.wording import counted
@@ -34,6 +35,8 @@ class Ranks:
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.device: torch.device = self.accelerator.device
+        if device.type == "cuda":
+            require_kernels(self.device)
 
     @property
     def leads(self) -> bool:
