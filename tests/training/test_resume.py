@@ -126,3 +126,16 @@ def test_a_compiled_run_takes_the_same_steps_and_resumes_to_identical_weights(
     resumed = train_in_child(job=job.model_copy(update={"out": job.out.with_name("resumed")}))
     assert "checkpoint of step 5" in resumed.notes
     assert_identical(resumed, whole)
+
+
+@pytest.mark.parametrize(
+    ("ending", "resumes"),
+    [("os.kill(os.getpid(), 9)", True), ("os.kill(os.getpid(), 11)", False), ("os.no_such_thing", False)],
+)
+def test_only_a_process_that_was_killed_from_outside_is_said_to_resume(train_in_child, monkeypatch, ending, resumes):
+    command = [sys.executable, "-c", f"import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); {ending}"]
+    monkeypatch.setattr("lmkiln.training.launcher.training_command", lambda _: (command, {}))
+    monkeypatch.setattr("lmkiln.training.launcher._kills_for_memory", lambda: 0)
+    with pytest.raises(KilnError, match="The training process") as raised:
+        train_in_child()
+    assert ("same command" in str(raised.value)) == resumes

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -20,6 +21,8 @@ from lmkiln.training.job import Job
 log = logging.getLogger(__name__)
 Listener = Callable[[Event], None]
 SMALLEST_PASS = 64
+# Any other, such as SIGSEGV, comes from the process's own work.
+SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def launch(job: Job, listen: Listener) -> Counts:
@@ -85,11 +88,14 @@ def _explain_death(code: int, output: str, killed_for_memory: bool) -> dict[str,
     if rank := re.search(r"rank +: (\d+) .*\n +exitcode +: -9\b", output):
         return {"error": {"text": f"Rank {rank[1]} of the training was killed. The same command resumes it."}}
     if lost_a_peer(output):
-        text = "Another host has stopped, and its own output says why. The same command on every host resumes."
+        text = "Another host has stopped, and its own output says why. Put that right, and start all hosts again."
         return {"error": {"text": text}}
-    cause = f"was killed by signal {-code}" if code < 0 else f"failed with code {code}"
+    if -code in SIGNALS_FROM_OUTSIDE:
+        return {"error": {"text": f"The training process was killed by signal {-code}. The same command resumes it."}}
+    cause = f"crashed with signal {-code}" if code < 0 else f"failed with code {code}"
     tail = "\n".join(output.splitlines()[-60:])
-    return {"error": {"text": f"The training process {cause}. The same command resumes it.\n{tail}".strip()}}
+    text = f"The training process {cause}, and is likely to again until the cause is put right.\n{tail}"
+    return {"error": {"text": text.strip()}}
 
 
 def _stop(child: subprocess.Popen[str]) -> None:
