@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmkiln.batching.batch import Targets
 from lmkiln.batching.examples import Examples
 from lmkiln.models import head
 from lmkiln.models.folded_layer import FoldedLayer, fold_layers
@@ -112,6 +113,22 @@ def test_half_precision_stays_near_fp32_when_a_target_repeats_hundreds_of_times(
     model = tiny_model("gpt2")
     examples = [(np.array([1, 2, 3 + (number % 7 == 0)]), np.ones(3, bool)) for number in range(700)]
     assert_same_step(ours(model, examples, dtype=dtype), padded_reference(model, examples), 2e-2)
+
+
+@pytest.mark.parametrize("shared", [1, 500])
+def test_the_heads_fp16_gradient_is_that_of_fp32_far_past_the_range_of_fp16(shared):
+    """GPT-2's last states have a few channels in the hundreds, and every caption has the same end token."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(2000 // shared, 16), torch.randn(50, 16) / 10
+    hidden[:, 0], weight[:, 0] = 200, 0
+    places, ids = np.arange(2000) // shared, np.where(np.arange(2000) % 4, 7, np.arange(2000) % 50)
+    given = hidden.requires_grad_(), weight.requires_grad_()
+    found = torch.autograd.grad(head.head_loss(*given, Targets.at(places, ids), torch.float16), given)
+    plain = torch.nn.functional.cross_entropy(hidden[places] @ weight.T, torch.tensor(ids), reduction="sum")
+    exact = torch.autograd.grad(plain, given)
+    assert exact[1].abs().max() > 4 * torch.finfo(torch.float16).max
+    for ours, theirs in zip(found, exact, strict=True):
+        assert ((ours - theirs).norm(dim=0) <= 5e-3 * theirs.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "mamba"])

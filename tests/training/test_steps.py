@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.store.opening import open_store
-from lmkiln.training import muon
+from lmkiln.training import muon, optimizer
 from lmkiln.training.hardware import Hardware
 from lmkiln.training.kept import checkpoint_keys
 from lmkiln.training.planning import make_plan
@@ -96,6 +96,33 @@ def test_each_precision_learns_as_fp32_does(train, settings):
     exact, rounded = (train({"train.steps": 30} | extra).values("interim_holdout_loss")[-1] for extra in ({}, settings))
     assert exact < 3
     assert rounded == pytest.approx(exact, rel=0.15)
+
+
+def test_a_step_that_overflows_fp16_is_redone_and_not_skipped(make_job):
+    exact, scaled = (trainer_for(make_job(ADAMW | {"train.precision": name})) for name in ("fp32", "fp16"))
+    scaled.loss_scale.fill_(2.0**30)
+    for index in range(3):
+        torch.testing.assert_close(*(each.step(each.prepare(index)) for each in (scaled, exact)), rtol=0.01, atol=0)
+    assert scaled.loss_scale < 2**30
+
+
+def test_a_run_that_overflows_fp16_at_every_scale_fails(train):
+    with pytest.raises(KilnError, match=r"Step 1 overflows fp16.*train.precision=fp32"):
+        train(
+            ADAMW
+            | {
+                "train.precision": "fp16",
+                "model.config.initializer_range": 100.0,
+            }
+        )
+
+
+def test_gradients_are_clipped_where_adamws_kernel_ignores_their_scale(train, monkeypatch):
+    settings = ADAMW | {"train.clip": 0.01}
+    by_the_kernel, adamw = train(settings), optimizer.adamw
+    monkeypatch.setattr(optimizer, "DIVIDING_KERNELS", ())
+    monkeypatch.setattr(optimizer, "adamw", lambda *state, grad_scale, **options: adamw(*state, **options))
+    torch.testing.assert_close(train(settings).weights, by_the_kernel.weights)
 
 
 def test_the_rate_follows_the_schedule_in_optimizer_steps(train):

@@ -13,6 +13,8 @@ from lmkiln.batching.batch import Targets
 LOGITS_PER_CHUNK = {"cpu": 2**26, "mps": 2**26, "cuda": 2**29}
 # Matrix kernels are several times slower on a vocabulary that is not a multiple of this.
 VOCABULARY_MULTIPLE = 64
+# Half of fp16's range, which leaves room for rounding.
+LARGEST_FP16_SUM = 2**15
 
 
 def head_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: Targets, dtype: torch.dtype) -> torch.Tensor:
@@ -28,20 +30,23 @@ class _HeadLoss(torch.autograd.Function):
     ) -> torch.Tensor:
         vocabulary, padded = len(weight), _padded(weight, dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient, weight_gradient = torch.empty_like(hidden), None
+        # These gradients are sums over all the targets, which fp16 has too little range for.
+        widen = dtype == torch.float16
+        hidden_gradient, weight_gradient = torch.empty_like(hidden, dtype=torch.float32 if widen else None), None
         chunks = max(1, -(-len(hidden) * len(padded) // LOGITS_PER_CHUNK[hidden.device.type]))
         for number in range(chunks):
             start, stop = len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks
             pairs = slice(targets.starts[start], targets.starts[stop])
             rows, ids = targets.rows[pairs] - start, targets.ids[pairs]
             states, counts = hidden[start:stop].to(dtype), targets.counts[start:stop, None]
+            counts = counts.float() if widen else counts
             chunk_loss, error = _softmax_error(states @ padded.T, vocabulary, rows, ids, counts[rows, 0])
             loss += chunk_loss
             if learning:
                 # A place with several targets counts that often. That is cheaper to apply to the narrow side.
                 hidden_gradient[start:stop] = (error @ padded) * counts
             if learning and weight.requires_grad:
-                weight_gradient = _accumulate(weight_gradient, error.T @ (states * counts).to(dtype))
+                weight_gradient = _accumulate(weight_gradient, _weight_gradient(error, states * counts))
         ctx.gradients = (
             hidden_gradient,
             None if weight_gradient is None else weight_gradient[:vocabulary].to(weight.dtype),
@@ -75,6 +80,17 @@ def _softmax_error(
     repeats = torch.searchsorted(cells, cells, right=True) - torch.searchsorted(cells, cells)
     probabilities[rows, ids] = (hit - repeats / counts).to(probabilities.dtype)
     return -hit.clamp_min(torch.finfo(torch.float32).tiny).log().sum(), probabilities.to(logits.dtype)
+
+
+def _weight_gradient(error: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    """A matrix product adds in fp32, but gives its result in fp16. So that is scaled to fit, and scaled back in fp32.
+
+    No error is over 1, so a column's absolute sum bounds its result. An fp32 product would forgo the tensor cores.
+    """
+    if error.dtype != torch.float16:
+        return error.T @ states.to(error.dtype)
+    unit = states.abs().sum(0).clamp_min(1) / LARGEST_FP16_SUM
+    return (error.T @ (states / unit).half()) * unit
 
 
 def _accumulate(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,8 @@ RATES_FROM_SCRATCH = {"embedding": 7.5, "head": 0.2, "other": 0.5}
 RATES_FOR_FINE_TUNING = {"embedding": 0.1, "head": 0.1, "other": 0.1}
 BETAS_FROM_SCRATCH = (0.6, 0.99)
 BETAS = (0.9, 0.999)
+# Before torch 2.13, the fused AdamW of MPS takes grad_scale and ignores it.
+DIVIDING_KERNELS = ("cpu", "cuda")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -50,13 +52,18 @@ class Optimizer(torch.optim.Optimizer):
         """Step on the gradients over `divisor`. AdamW's kernel divides as it goes, which saves clipping a pass."""
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            if weights:
-                (self._muon if group["muon_rounds"] else self._adamw)(group, weights, divisor)
+            if not weights:
+                continue
+            kernel_divides = not group["muon_rounds"] and weights[0].device.type in DIVIDING_KERNELS
+            if divisor is not None and not kernel_divides:
+                torch._foreach_div_([own_part(weight.grad) for weight in weights], divisor)
+            if group["muon_rounds"]:
+                self._muon(group, weights)
+            else:
+                self._adamw(group, weights, divisor if kernel_divides else None)
 
-    def _muon(self, group: dict[str, Any], weights: list[Any], divisor: torch.Tensor | None) -> None:
+    def _muon(self, group: dict[str, Any], weights: list[Any]) -> None:
         gradients = [weight.grad for weight in weights]
-        if divisor is not None:
-            torch._foreach_div_([own_part(gradient) for gradient in gradients], divisor)
         momenta = [self.state[weight]["momentum"] for weight in weights]
         lr = group["lr"] * self.rate_share
         muon_step(weights, gradients, momenta, lr, group["weight_decay"], self.muon_dtype, group["muon_rounds"])

@@ -27,7 +27,7 @@ class Pace:
         if self.passes <= UNTIMED_PASSES:
             self.origin = now, step
         elapsed, done = now - self.origin[0], step - self.origin[1]
-        if not done or now < self.last_told + 0.5:
+        if done <= 0 or now < self.last_told + 0.5:
             return
         self.last_told, left = now, (self.steps - step) * elapsed / done
         self.events.emit("pace", step=step, seconds_left=left)

@@ -33,7 +33,9 @@ def main(*arguments: str) -> None:
         Events(sys.stdout).note(f"Host {index + 1} of {hosts} is waiting for the others at {address}:{port}.")
     _choose_interface(address)
     place = [f"--nnodes={hosts}", f"--node-rank={index}", f"--master-addr={address}", f"--master-port={store.port}"]
-    torchrun([*place, f"--rdzv-conf=timeout={SECONDS_TO_MEET}", f"--shutdown-timeout={SECONDS_TO_SAVE}", *arguments])
+    # torch 2.11 refuses this as an argument. It ignores the variable, and its own 30 seconds are enough.
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(SECONDS_TO_SAVE)
+    torchrun([*place, f"--rdzv-conf=timeout={SECONDS_TO_MEET}", *arguments])
 
 
 def _open_meeting(address: str, port: int) -> TCPStore:

@@ -1,4 +1,4 @@
-"""A model, its optimizer, and one optimizer step. Nothing in a step waits for a GPU."""
+"""A model, its optimizer, and one optimizer step. Nothing in a step waits for a GPU, but fp16's check for overflow."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,21 +65,29 @@ class Trainer:
 
     def step(self, work: Work, after_pass: Callable[[float], None] = lambda share: None) -> torch.Tensor:
         """Gives this rank's share of the step's mean loss, and of the gradient's norm."""
+        loss, norm = self._finite_gradients(work, after_pass)
+        self.optimizer.rate_share = rate_share(self.plan, work.index, self.job.learning.final_lr_fraction)
+        self._update(work.index, norm)
+        return torch.stack([loss, norm / self.ranks.count])
+
+    def _finite_gradients(self, work: Work, after_pass: Callable[[float], None]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss and the gradient's norm. A step that overflows fp16 is not skipped, but redone at half the scale."""
+        is_scaled = self.plan.precision == "fp16"
+        while not is_scaled or self.loss_scale >= 1:
+            loss, norm = self._accumulate_gradients(work, after_pass), self._gradient_norm()
+            if not is_scaled or norm.isfinite():
+                return loss, norm
+            self.loss_scale /= 2
+        raise KilnError(
+            f"Step {work.index + 1} overflows fp16 at every loss scale, so training stopped. "
+            f"Set train.precision=fp32, or try a train.lr under {self.plan.lr:g}."
+        )
+
+    def _accumulate_gradients(self, work: Work, after_pass: Callable[[float], None]) -> torch.Tensor:
         if self.job.learning.dropout or self.job.shape.config:
             # Dropout then depends on the step alone, so no generator's state needs saving.
             torch.manual_seed(hash((self.job.learning.seed, work.index, self.ranks.rank)))
         self.optimizer.zero_grad()
-        loss = self._accumulate_gradients(work, after_pass)
-        norm = self._gradient_norm()
-        self.optimizer.rate_share = rate_share(self.plan, work.index, self.job.learning.final_lr_fraction)
-        if self.plan.precision == "fp16" and not norm.isfinite():
-            self.loss_scale /= 2
-            norm = torch.zeros_like(norm)
-        else:
-            self._update(work.index, norm)
-        return torch.stack([loss, norm / self.ranks.count])
-
-    def _accumulate_gradients(self, work: Work, after_pass: Callable[[float], None]) -> torch.Tensor:
         total = torch.zeros((), device=self.ranks.device)
         for number, batch in enumerate(work.batches, 1):
             with self.ranks.accumulating(self.wrapped, more_follow=number < len(work.batches)):
