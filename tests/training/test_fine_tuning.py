@@ -3,12 +3,16 @@ import json
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
 
 from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.evaluation.holdout import held_out_text
 from lmkiln.models.building import fit_vocabulary, load_model
+from lmkiln.models.files import fetch_model
+from lmkiln.models.lora import add_adapter
+from lmkiln.recipe.model import Lora
+from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.opening import open_store
 from lmkiln.training.loop import Stopped
 
@@ -78,3 +82,74 @@ def test_lora_resumes_to_identical_weights(train, fine_tuning_job):
 def test_a_wrong_lora_target_is_named(train, fine_tuning_job):
     with pytest.raises(KilnError, match="nowhere"):
         train(job=fine_tuning_job({"rank": 2, "targets": ["nowhere"]}))
+
+
+def with_vision(kind, tied):
+    """The real architectures, a few units wide."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": OLD_TOKENS, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
+    vision = sizes | {"image_size": 28, "patch_size": 14}
+    if kind == "qwen3_5":
+        text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+        text |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.parametrize(("tied", "original_names"), [(True, True), (False, True), (False, False)])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "mistral3"])
+def test_the_text_part_of_a_model_with_vision_gives_its_logits_and_saves_as_a_text_model(
+    tmp_path, kind, tied, original_names
+):
+    whole, ids = with_vision(kind, tied), torch.arange(20, 40)[None]
+    whole.save_pretrained(tmp_path / "whole", save_original_format=original_names)
+    load_model(tmp_path / "whole").save_pretrained(tmp_path / "text")
+    text = AutoModelForCausalLM.from_pretrained(tmp_path / "text")
+    assert text.config.model_type == whole.config.text_config.model_type
+    assert (text.lm_head.weight is text.get_input_embeddings().weight) == tied
+    torch.testing.assert_close(text(ids).logits, whole(input_ids=ids).logits)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_a_model_with_vision_trains_its_text_part(train, make_job, tmp_path, kind, lora):
+    with_vision(kind, tied=True).save_pretrained(tmp_path / "whole")
+    job = make_job({"train.lr": 0.01, "train.batch_size": 4})
+    outcome = train(job=job.model_copy(update={"pretrained": tmp_path / "whole", "shape": type(job.shape)(lora=lora)}))
+    assert outcome.counts["plan"]["architecture"] == f"{kind}_text"
+    holdout = open_tokens(open_store().find(*job.tokens), "holdout")
+    examples = held_out_text(holdout, 64, 8192).examples
+    logits = AutoModelForCausalLM.from_pretrained(job.out)(torch.tensor(examples.inputs.clip(0))).logits
+    loss = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(examples.targets).long(), ignore_index=-1)
+    assert loss.item() == pytest.approx(min(outcome.values("interim_holdout_loss")), rel=1e-3)
+    assert loss < outcome.values("loss")[0]
+
+
+def test_a_folder_with_an_adapter_is_refused_with_or_without_a_model(base, tmp_path):
+    adapted = add_adapter(load_model(base), Lora(rank=2), [], dropout=0)
+    for folder, message in [(base, "both a model and a peft adapter"), (tmp_path / "alone", "not a whole model")]:
+        adapted.save_pretrained(folder)
+        with pytest.raises(KilnError, match=message):
+            fetch_model(resolve_repo(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "is quantized"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "is quantized"),
+        ({"intermediate_size": 512}, "another shape"),
+    ],
+)
+def test_weights_that_are_quantized_or_packed_are_refused(train, fine_tuning_job, base, change, message):
+    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | change))
+    with pytest.raises(KilnError, match=message):
+        train(job=fine_tuning_job())
+
+
+def test_weights_that_are_cut_short_are_refused(base):
+    (base / "model.safetensors").write_bytes((base / "model.safetensors").read_bytes()[:-100])
+    with pytest.raises(KilnError, match="does not load"):
+        load_model(base)

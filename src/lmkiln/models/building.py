@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from lmkiln.errors import KilnError, first_line
 from lmkiln.models.configuring import SLSTM_ARCHITECTURE, config_class, slstm_config_class
@@ -16,6 +23,8 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size")
+# Where checkpoints with a vision part keep the text part's weights, as transformers 4 and 5 write them.
+TEXT_PART_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 
 
 def new_model(architecture: str, values: dict[str, Any], vocab_size: int, dropout: float = 0) -> PreTrainedModel:
@@ -38,34 +47,66 @@ def new_model(architecture: str, values: dict[str, Any], vocab_size: int, dropou
 
 
 def load_model(folder: Path, dropout: float = 0) -> PreTrainedModel:
-    config = load_config(folder)
+    """Of a model that also sees or hears, the text part alone."""
+    stored = _stored_config(folder)
+    config = _text_part(stored)
     _set_dropout(config, dropout, but={})
+    # By default transformers would fetch kernels from the Hub and run them.
+    options: dict[str, Any] = {"config": config, "dtype": torch.float32, "use_kernels": False}
     try:
-        # By default transformers would fetch kernels from the Hub and run them.
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=config,
-            dtype=torch.float32,
             trust_remote_code=False,
-            use_kernels=False,
             output_loading_info=True,
+            key_mapping=None if config is stored else TEXT_PART_NAMES,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+            **options,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise KilnError(f"{folder} does not load as a causal language model: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):
         raise KilnError(f"{folder} lacks {len(missing)} of its model's weights, such as {missing[0]}.")
+    if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise KilnError(
+            f"{len(misshapen)} of the weights in {folder}, such as {misshapen[0]}, have another shape than its "
+            "config.json gives them. Name a model whose weights are whole, in 16 or 32 bits."
+        )
+    if config is not stored:
+        # transformers saves weights under the names by which it loaded them, which a text model would not find.
+        model = type(model).from_pretrained(None, state_dict=model.state_dict(), **options)
     if not is_causal(model):
         raise KilnError(f"{folder} is not a causal language model: its tokens see later ones. Choose one like GPT-2.")
     return model
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
+    """That of the model which `load_model` gives."""
+    return _text_part(_stored_config(folder))
+
+
+def _stored_config(folder: Path) -> PreTrainedConfig:
     try:
         if PreTrainedConfig.get_config_dict(folder)[0].get("model_type") == SLSTM_ARCHITECTURE:
             slstm_config_class()
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise KilnError(f"{folder} has no config.json that transformers reads: {first_line(error)}") from error
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise KilnError(
+            f"{folder} is quantized: its config.json has a quantization_config. lmkiln needs weights of 16 or 32 bits."
+            "\nName the model that it was made from. model.lora trains that one in less memory."
+        )
+    return config
+
+
+def _text_part(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config itself, unless it holds a language model that can stand alone."""
+    text = getattr(config, "text_config", None)
+    if not isinstance(text, PreTrainedConfig) or type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config
+    # The head belongs to the whole, so the whole says whether it is tied.
+    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    return text
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:

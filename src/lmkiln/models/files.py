@@ -14,9 +14,21 @@ SETTINGS = ("config.json", "generation_config.json", FRAMING_FILE)
 
 
 def fetch_model(repo: Repo) -> Path:
+    if "adapter_config.json" in repo.files:
+        raise KilnError(_adapter_refusal(repo))
     weights = next(filter(None, (matching(repo.files, pattern) for pattern in WEIGHTS)), [])
     if not weights or "config.json" not in repo.files:
         raise KilnError(
             f"{repo.name} is not a model: it needs config.json and weights, but holds {listed(repo.files)}."
         )
     return repo.fetch([*weights, *(name for name in SETTINGS if name in repo.files)])
+
+
+def _adapter_refusal(repo: Repo) -> str:
+    merge = "merge it with peft's merge_and_unload(), save the result in a new folder, and name that."
+    if "config.json" not in repo.files:
+        return f"{repo.name} is a peft adapter, not a whole model.\nName its base model, or {merge}"
+    return (
+        f"{repo.name} holds both a model and a peft adapter, and does not say whether the weights include it.\n"
+        f"To take the weights as they are, name a folder without the adapter_* files. To apply the adapter, {merge}"
+    )
