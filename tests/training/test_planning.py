@@ -1,14 +1,22 @@
+import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import GPT2Config
 
+from lmkiln.batching.order import TrainingSet
+from lmkiln.corpus.tokens import open_tokens
 from lmkiln.errors import KilnError
 from lmkiln.models.building import new_model
 from lmkiln.models.configuring import config_values, matrix_parameters
 from lmkiln.models.parameters import flops_per_token
+from lmkiln.recipe.model import Shape
+from lmkiln.recipe.training import Learning
+from lmkiln.store.opening import open_store
 from lmkiln.training.planning import make_plan
+from lmkiln.training.stage import TrainingInputs, trained_weights
 
 SILENT = {"model": None, "model.config": None, "train.steps": None, "train.batch_size": None}
 LAPTOP = SimpleNamespace(usual_flops=240e9, best_precision="bf16")
@@ -74,3 +82,68 @@ def test_the_parameter_count_of_the_rules_is_that_of_the_model():
 def test_a_wrong_architecture_or_key_gets_the_nearest_right_one(architecture, config, message):
     with pytest.raises(KilnError, match=message):
         config_values(architecture, 2, 64, config)
+
+
+@pytest.fixture
+def chat_plan(make_job, tmp_path):
+    """For 100 chats, of which some have a question of this many words."""
+
+    def plan(words, long_ones, positions=None, context_length=None):
+        with (source := tmp_path / "chats.jsonl").open("w") as file:
+            for number in range(100):
+                question = " ".join(f"w{n * (number + 1) % 101}" for n in range(words if number < long_ones else 5))
+                turns = [{"role": "user", "content": question}, {"role": "assistant", "content": f"a{number}"}]
+                print(json.dumps({"messages": turns}), file=file)
+        data = {"data": None, "data.source": str(source), "prompt": None, "tokenizer.kind": "whitespace"}
+        job = make_job(SILENT | data | {"tokenizer.chat_template": "chatml", "model.context_length": context_length})
+        if positions:
+            GPT2Config(n_positions=positions).save_pretrained(tmp_path / "base")
+            job = job.model_copy(update={"pretrained": tmp_path / "base"})
+        tokens = open_tokens(open_store().find(*job.tokens), "train")
+        made = make_plan(job, tokens, LAPTOP, print)
+        return made, TrainingSet(tokens, made.context_length)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("words", "positions", "context_length"),
+    [(20, None, 64), (20, 8192, 1024), (20, 512, 512), (1500, 8192, 2048), (1500, 1800, 1800), (3000, None, 4096)],
+)
+def test_the_default_context_holds_every_chat_with_its_answer(chat_plan, words, positions, context_length):
+    plan, data = chat_plan(words, 85, positions)
+    assert plan.context_length == context_length
+    assert (data.step(0, len(data), 0).targets == data.tokens.end_id).any(axis=1).all()
+
+
+@pytest.mark.parametrize(
+    ("words", "positions", "message"),
+    [(1500, 1024, "1,024 tokens that the model has positions for"), (9000, None, r"Set model.context_length=90\d\d")],
+)
+def test_chats_that_no_default_context_holds_stop_the_run(chat_plan, words, positions, message):
+    with pytest.raises(KilnError, match=message):
+        chat_plan(words, 5, positions)
+
+
+def test_a_context_that_was_asked_for_may_leave_a_few_chats_without_an_answer_but_not_many(chat_plan):
+    _, data = chat_plan(200, 6, context_length=64)
+    assert 0 < data.unanswered == (data.step(0, len(data), 0).lengths == 0).sum()
+    with pytest.raises(KilnError, match="nothing to learn within the 64 tokens"):
+        chat_plan(200, 85, context_length=64)
+
+
+@pytest.mark.parametrize(
+    ("longest", "pretrained", "shape", "precision", "is_kept"),
+    [
+        (1025, "base", {}, "auto", True),
+        (1026, "base", {}, "auto", False),
+        (1026, "base", {"context_length": 1024}, "auto", True),
+        (2049, None, {}, "bf16", True),
+        (2050, None, {}, "bf16", False),
+        (10, None, {}, "fp16", False),
+    ],
+)
+def test_only_runs_that_version_2_trained_otherwise_have_a_new_key(longest, pretrained, shape, precision, is_kept):
+    tokens = SimpleNamespace(checksum="tokens", counts={"prompted": True, "longest": {"train": longest}})
+    inputs = TrainingInputs(tokens, "tokenizer", pretrained, Shape(**shape), Learning(precision=precision))
+    assert (inputs.key == replace(trained_weights, version=2).key(*inputs)) == is_kept

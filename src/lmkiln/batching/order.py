@@ -32,6 +32,11 @@ class TrainingSet:
     def too_long(self) -> int:
         return self.tokens.count_longer(self.context_length + 1) if self.tokens.prompted else 0
 
+    @cached_property
+    def unanswered(self) -> int:
+        """Those of `too_long` whose prompt alone fills the context, so that they teach nothing."""
+        return self.tokens.count_unlearned(self.context_length + 1) if self.too_long else 0
+
     @property
     def longest(self) -> int:
         """The most inputs in one example."""

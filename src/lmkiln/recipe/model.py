@@ -32,7 +32,7 @@ class Shape(Section):
     config: dict[str, Any] = Field(default_factory=dict)
     """Values for that architecture's transformers config, over those that the depth sets."""
     context_length: PositiveInt | None = None
-    """The most tokens that the model sees at once."""
+    """The most tokens that the model sees at once. By default enough for the longest example."""
     lora: Lora | None = None
     """Fine-tune with LoRA."""
 

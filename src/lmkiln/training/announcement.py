@@ -31,6 +31,8 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
             f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
             f"token. model.context_length={data.tokens.longest - 1} would hold them all."
         )
+    if data.unanswered:
+        events.note(f"In {data.unanswered:,} of them the prompt alone fills the context, so they are not trained on.")
     # With `minutes`, the timed steps have compiled it, and a guess would only contradict them.
     if trainer.compiled and not trainer.job.learning.minutes:
         events.note(

@@ -9,6 +9,10 @@ from lmkiln.recipe.model import Shape
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.training import Execution, Learning
 
+# The default context grows past these only to hold a longer example.
+FINE_TUNING_CONTEXT = 1024
+FROM_SCRATCH_CONTEXT = 2048
+
 
 class Job(BaseModel):
     key: str

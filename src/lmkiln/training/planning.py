@@ -11,22 +11,26 @@ from lmkiln.models.building import context_limit, load_config
 from lmkiln.models.configuring import DEFAULT_ARCHITECTURE, config_values, matrix_parameters
 from lmkiln.recipe.training import Learning
 from lmkiln.training.hardware import Hardware
-from lmkiln.training.job import Job, Plan
+from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Job, Plan
 
 TOKENS_PER_PARAMETER = 20
 MOST_EPOCHS = 4
 DEFAULT_MINUTES = 30
-FINE_TUNING = {"epochs": 1, "batch_size": 32, "context_length": 1024}
+FINE_TUNING = {"epochs": 1, "batch_size": 32}
 # A little data is learned better in more and smaller steps.
 FEWEST_FINE_TUNING_STEPS = 48
 MOST_EVALUATIONS = 20
+# Attention's memory grows with the square of an example, so a longer context must be asked for.
+LONGEST_DEFAULT_CONTEXT = 8192
+MOST_UNANSWERED_SHARE = 0.1
 
 
 def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str], None]) -> Plan:
     """With `minutes`, the steps are a first guess, for `with_timed_steps` to replace."""
     learning = job.learning
-    shape = _pretrained_shape(job) if job.pretrained else _new_shape(job, tokens, hardware)
+    shape = _pretrained_shape(job, tokens) if job.pretrained else _new_shape(job, tokens, hardware)
     data = TrainingSet(tokens, shape["context_length"])
+    _require_answers(data)
     example_tokens = tokens.stream_length / len(data)
     examples = _horizon_tokens(job, shape["depth"], tokens, hardware) / example_tokens
     batch_size = learning.batch_size or _batch_size(job, examples, example_tokens)
@@ -71,13 +75,18 @@ def _warmup_steps(learning: Learning, steps: int, default: str) -> int:
     return asked if isinstance(asked, int) else round(steps * float(asked.rstrip("%")) / 100)
 
 
-def _pretrained_shape(job: Job) -> dict[str, Any]:
+def _pretrained_shape(job: Job, tokens: Tokens) -> dict[str, Any]:
     assert job.pretrained
     config = load_config(job.pretrained)
+    if config.get_text_config() is not config and not hasattr(config, "num_hidden_layers"):
+        raise KilnError(
+            f"model.pretrained is a {config.model_type}, whose text part transformers cannot run as a model of its "
+            "own. Name a model for text alone."
+        )
     limit, asked = context_limit(config), job.shape.context_length
     if limit and asked and asked > limit:
         raise KilnError(f"model.context_length is {asked}, but the pretrained model has only {limit} positions.")
-    context_length = asked or min(limit or math.inf, FINE_TUNING["context_length"])
+    context_length = asked or _fitting_context(tokens, FINE_TUNING_CONTEXT, limit)
     return {
         "architecture": config.model_type,
         "depth": config.num_hidden_layers,
@@ -109,8 +118,33 @@ def _depth(job: Job, tokens: Tokens, hardware: Hardware) -> int:
 
 def _context_length(depth: int, tokens: Tokens) -> int:
     if tokens.prompted:
-        return min(2048, 1 << max(6, tokens.longest.bit_length()))
+        return _fitting_context(tokens, min(FROM_SCRATCH_CONTEXT, 1 << max(6, tokens.longest.bit_length())), None)
     return 256 if depth <= 6 else 512 if depth <= 8 else 1024 if depth <= 10 else 2048
+
+
+def _fitting_context(tokens: Tokens, usual: int, positions: int | None) -> int:
+    """The usual length, doubled until it cuts no example. Plain text goes on in the next row, so any length fits it."""
+    needed, most = tokens.longest - 1 if tokens.prompted else 0, min(positions or math.inf, LONGEST_DEFAULT_CONTEXT)
+    if needed <= most:
+        return int(min(most, max(usual, 1 << (needed - 1).bit_length())))
+    is_possible = needed <= (positions or needed)
+    raise KilnError(
+        f"{tokens.count_longer(int(most) + 1):,} of {len(tokens):,} examples are longer than the {most:,} tokens that "
+        f"{'the model has positions for' if most == positions else 'the context has at most by default'}. "
+        f"The longest has {needed:,}.\n"
+        f"{f'Set model.context_length={needed}' if is_possible else 'Choose a model with more positions'} to train "
+        f"on them whole, set model.context_length={most} to cut them, or leave them out with data.max_chars."
+    )
+
+
+def _require_answers(data: TrainingSet) -> None:
+    if data.unanswered > MOST_UNANSWERED_SHARE * len(data):
+        raise KilnError(
+            f"{data.unanswered:,} of {len(data):,} examples have nothing to learn within the {data.context_length:,} "
+            "tokens of model.context_length, since their prompts alone fill them.\n"
+            f"Raise it ({data.tokens.longest - 1} holds them all, if the model has the positions), "
+            "or shorten the prompts."
+        )
 
 
 def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) -> float:

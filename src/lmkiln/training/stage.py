@@ -1,6 +1,6 @@
 """The train stage: from tokens and settings to the weights that scored best."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.keys import Unhashed
 from lmkiln.store.opening import open_store
-from lmkiln.store.stage import stage
+from lmkiln.store.stage import Stage, stage
 from lmkiln.training.hosts import wait_for_first_host
-from lmkiln.training.job import Job
+from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Job
 from lmkiln.training.launcher import Listener, launch
 from lmkiln.training.watching import watching
 
@@ -34,8 +34,15 @@ class TrainingInputs(NamedTuple):
         return cls(tokens, tokenizer, pretrained, spec.model.part(Shape), spec.train.part(Learning))
 
     @property
+    def stage(self) -> Stage:
+        """Version 3 trains long examples whole, and fp16 without skips. Other runs keep their key and checkpoints."""
+        usual, counts = FINE_TUNING_CONTEXT if self.pretrained else FROM_SCRATCH_CONTEXT, self.tokens.counts
+        grows = not self.model.context_length and counts["prompted"] and counts["longest"]["train"] - 1 > usual
+        return replace(trained_weights, version=3) if grows or self.train.precision == "fp16" else trained_weights
+
+    @property
     def key(self) -> str:
-        return trained_weights.key(*self)
+        return self.stage.key(*self)
 
 
 @dataclass(frozen=True)
