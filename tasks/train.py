@@ -14,7 +14,7 @@ from lmkiln.tasks.run_description import describe_run, link_from_prefect
 from lmkiln.tasks.stage_task import stage_task
 from lmkiln.training.kept import forget_checkpoints
 from lmkiln.training.launcher import Listener
-from lmkiln.training.stage import Surroundings, TrainingInputs, trained_weights
+from lmkiln.training.stage import Surroundings, TrainingInputs
 from lmkiln.wording import counted, spoken_duration
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def train(tokens: Artifact, tokenizer: Artifact, inputs: Inputs, spec: Recipe, d
     key = hashed.key
 
     def build(listen: Listener) -> Artifact:
-        return trained_weights(*hashed, Unhashed(Surroundings(spec.train.part(Execution), spec.sampling, listen)))
+        return hashed.stage(*hashed, Unhashed(Surroundings(spec.train.part(Execution), spec.sampling, listen)))
 
     if is_looking_only():
         return build(print)
