@@ -193,7 +193,7 @@ def test_the_documented_keys_are_the_schemas():
     ("argument", "message"),
     [
         ("train.compile=!!bool maybe", "not valid YAML: 'maybe' does not suit its tag"),
-        ("name=%YAML 1.7\n--- a", "not valid YAML"),
+        ("train.lr=%YAML 1.7\n--- a", "not valid YAML"),
         ('prompt.template="\\ud800{text}"', "not valid Unicode"),
         ("prompt.template=\udcff{text}", "not valid Unicode"),
         ("model.config" + ".a" * 2000 + "=1", "nested over 32 deep"),
@@ -207,6 +207,39 @@ def test_the_documented_keys_are_the_schemas():
 def test_odd_arguments_are_explained(argument, message):
     with pytest.raises(KilnError, match=message):
         load_recipe(*split_arguments(["demo", argument]))
+
+
+TYPED = ["batch #2", "#2", "&a b", "*.txt", "!x", "a: b", "- a", "? a", "|", "> a", "--- a", "%a", "{a}", "[old] texts"]
+TYPED += ["007", "1.10", "1e3", "0x10", "1_000", "true", "~", "Null", "nullable", " a ", "a\nb", "'tis", '"a" or "b"']
+
+
+@pytest.mark.parametrize("key", ["data.source", "data.holdout.source", "data.revision", "prompt.conditions.a.column"])
+def test_text_on_a_command_line_stands_as_typed(key):
+    assert [split_arguments(["demo", f"{key}={text}"])[1][key] for text in TYPED] == TYPED
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("data.source=[2024, 007, 'a #1']", ["2024", "007", "a #1"]),
+        ("data.source='[old]'", "[old]"),
+        ("data.text=[old]", "[old]"),
+        ('data.separator="\\n#"', "\n#"),
+        ("data.text=null", None),
+        ("data={revision: 1.10, min_chars: 10}", {"revision": "1.10", "min_chars": 10}),
+        ("model.config.note=run #2", "run #2"),
+        ("train.steps=10 #00", "10 #00"),
+        ("data.header=false", False),
+    ],
+)
+def test_lists_quotes_and_other_types_are_yaml_that_loses_nothing(argument, expected):
+    assert list(split_arguments(["demo", argument])[1].values()) == [expected]
+
+
+def test_text_in_a_file_keeps_its_digits(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("name: 007\ndata: {source: hf://a/b, revision: 1.10, min_chars: 10}")
+    recipe = load_recipe(path)
+    assert (recipe.name, recipe.data.revision, recipe.data.min_chars) == ("007", "1.10", 10)
 
 
 def test_what_looks_like_a_date_stays_text():

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from lmkiln.errors import KilnError
-from lmkiln.recipe.loading import Overrides, RecipeNames, load_recipe, parse_value, split_arguments
+from lmkiln.recipe.loading import PUNCTUATED, Overrides, RecipeNames, load_recipe, parse_yaml_value, split_arguments
 from lmkiln.recipe.schema import Recipe
 from lmkiln.redaction import redacted
 
@@ -43,7 +43,7 @@ def split_grid(arguments: Sequence[str]) -> tuple[list[str], dict[str, list[Any]
     grid, others = {}, []
     for word in arguments:
         key, is_setting, text = word.partition("=")
-        values = parse_value(key, f"[{text}]") if is_setting and "," in text else None
+        values = parse_yaml_value(key, f"[{text}]") if is_setting and "," in text and key not in PUNCTUATED else None
         if isinstance(values, list) and len(values) > 1:
             grid[key] = values
         else:

@@ -1,6 +1,7 @@
 """From recipe files and overrides to one validated recipe."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 from lmkiln.errors import KilnError, did_you_mean
 from lmkiln.recipe.merging import Settings, merge
-from lmkiln.recipe.mistakes import describe_mistakes, misspelt_nulls
+from lmkiln.recipe.mistakes import describe_mistakes, kinds_taken, misspelt_nulls
 from lmkiln.recipe.paths import anchor_paths
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.schema import Recipe
@@ -19,6 +20,9 @@ from lmkiln.recipe.yaml_text import check_values, parse_yaml
 RecipeNames = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any]
 MAX_RECIPE_BYTES = 1_000_000
+# Here a comma, or nothing at all, is the value.
+PUNCTUATED = ("prompt.template", "data.delimiter", "data.separator")
+QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", re.DOTALL)
 
 
 def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Recipe:
@@ -72,17 +76,30 @@ def builtin_recipes() -> dict[str, Path]:
 
 
 def parse_value(key: str, text: str) -> Any:
-    # Templates and separators are full of what YAML reads as syntax, so unless quoted they stand as typed.
-    if key in ("prompt.template", "data.delimiter", "data.separator") and not text.startswith(("'", '"', "null")):
-        return text
-    return parse_yaml(text, f"The value of {key}")
+    """Paths, names and templates are full of what YAML reads as syntax, so unless quoted, text stands as typed."""
+    path = tuple(key.split("."))
+    is_list = list in kinds_taken(path) and text.startswith("[") and text.endswith("]")
+    if text == "null" or is_list or QUOTED.fullmatch(text):
+        return parse_yaml_value(key, text)
+    if _is_text(path):
+        return text if text or key in PUNCTUATED else None
+    value = parse_yaml_value(key, text)
+    return text if not isinstance(value, dict | list) and (isinstance(value, str) or "#" in text) else value
+
+
+def parse_yaml_value(key: str, text: str) -> Any:
+    return parse_yaml(text, f"The value of {key}", lambda inner: _is_text((*key.split("."), *inner)))
+
+
+def _is_text(key: tuple[str, ...]) -> bool:
+    return kinds_taken(key) - {list} == {str}
 
 
 def _read_layer(name: str) -> Settings:
     path = _find_recipe(name)
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise KilnError(f"{name} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Data goes in data.source.")
-    settings = parse_yaml(path.read_bytes(), name)
+    settings = parse_yaml(path.read_bytes(), name, _is_text)
     if not isinstance(settings, dict):
         raise KilnError(f"{name} is not a recipe: it should hold keys such as name and data. Data goes in data.source.")
     return anchor_paths(settings, path.parent)

@@ -1,8 +1,9 @@
 """Turns pydantic's findings into lines that name the key and the nearest right one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -36,6 +37,22 @@ def misspelt_nulls(settings: Settings, section: tuple[str, ...] = ()) -> Iterato
             yield _no_such_key((*section, str(name)))
         elif isinstance(value, dict):
             yield from misspelt_nulls(value, (*section, str(name)))
+
+
+def kinds_taken(key: Sequence[str]) -> set[Any]:
+    """The types of the values that a key takes, with list and its items' types for a list. None is left out."""
+    return _kinds(_annotation_at(list(key))) - {type(None)}
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, arguments))
+    if origin is Annotated:
+        return _kinds(arguments[0])
+    if origin in (list, Union, UnionType):
+        return ({list} if origin is list else set()).union(*map(_kinds, arguments))
+    return {origin or annotation}
 
 
 def _no_such_key(key: tuple[str, ...]) -> str:
