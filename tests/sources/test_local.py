@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from lmkiln.errors import KilnError
+from lmkiln.onboarding.project import make_project
 from lmkiln.store import checksums
 from lmkiln.store.stage import WouldBuild, looking_only
 
@@ -60,6 +61,29 @@ def test_links_are_followed_but_not_in_circles(resolve, corpus, tmp_path):
     (corpus / "a" / "linked").symlink_to(tmp_path / "elsewhere")
     (corpus / "a" / "loop").symlink_to(corpus / "a")
     assert names(resolve(corpus / "a")) == ["deep/c.jsonl.gz", "linked/e.txt", "z.md"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*", "**/*.txt", "**/**/*.txt", "*"])
+def test_each_file_is_read_once_whatever_links_lead_to_it(resolve, tmp_path, pattern):
+    for name in ("corpus/real/a.txt", "corpus/b.txt", "elsewhere/c.txt", "outside.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    links = {"alias": "real", "real/loop": ".", "real/back": "..", "up": "..", "a.txt": "b.txt", "x": "y", "y": "x"}
+    for name, target in (links | {"far": "../elsewhere", "far2": "../elsewhere", "far/home": "../corpus"}).items():
+        (tmp_path / "corpus" / name).symlink_to(target)
+    assert names(resolve(tmp_path / "corpus" / pattern)) == ["b.txt", "far/c.txt", "real/a.txt"]
+
+
+def test_a_list_reads_a_linked_folder_once(resolve, corpus, tmp_path):
+    (tmp_path / "alias").symlink_to(corpus)
+    assert len(resolve([corpus, tmp_path / "alias"]).files) == 3
+
+
+@pytest.mark.parametrize("format", [None, "text"])
+def test_a_projects_own_files_are_not_data(resolve, tmp_path, format):
+    make_project(project := tmp_path / "project")
+    (project / "data" / "a.txt").write_text("a")
+    assert names(resolve(project, format=format)) == ["data/a.txt"]
 
 
 def test_a_dangling_link_is_reported(resolve, corpus):

@@ -8,15 +8,15 @@ from typing import Any
 
 from lmkiln.errors import KilnError
 from lmkiln.recipe.editor import editor_schema_text
+from lmkiln.sources.kinds import PROJECT_FILES, SCHEMA_FILE
 
-SCHEMA_FILE = "recipe.schema.json"
 IGNORED = ("/.lmkiln/", "/.env")
 ENV_TEXT = "# Credentials, read anew for each run. Git ignores this file.\nHF_TOKEN=\n"
 
 
 def make_project(folder: Path) -> dict[str, Any]:
     folder = folder.expanduser().resolve()
-    texts = {name: _template(name) for name in ("prefect.yaml", "prefect.toml", "recipe.yaml")} | {".env": ENV_TEXT}
+    texts = {name: _template(name) for name in PROJECT_FILES} | {".env": ENV_TEXT}
     texts["recipe.yaml"] = texts["recipe.yaml"].replace("NAME", json.dumps(_model_name(folder)))
     try:
         (folder / "data").mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,9 @@ ARCHIVES = ("zip", "tar")
 # Under fsspec's names for them.
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 TAR_SHORTHANDS = {".tgz": "gzip", ".tzst": "zstd", ".txz": "xz", ".tbz2": "bz2"}
+SCHEMA_FILE = "recipe.schema.json"
+# What `lmkiln init` writes beside the schema.
+PROJECT_FILES = ("prefect.yaml", "prefect.toml", "recipe.yaml")
 UNKNOWN_KIND_HINT = f"lmkiln reads {' '.join(FORMATS)}. To read another kind as one of these, set data.format."
 
 

@@ -1,60 +1,100 @@
 """Files, folders and globs on this machine."""
 
+# ruff: noqa: PTH110, PTH112, PTH113 (pathlib is slow for many files, and raises for a loop of links)
+
 import glob
+import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmkiln.errors import did_you_mean
 from lmkiln.recipe.reading import Origin
-from lmkiln.sources.kinds import is_hidden
+from lmkiln.sources.kinds import PROJECT_FILES, SCHEMA_FILE, is_hidden
 from lmkiln.sources.selecting import fixed_folder, require_readable, select_readable
 from lmkiln.sources.source import Found, SourceUnavailable
+from lmkiln.wording import listed
 
 
 def find_local(location: str, origin: Origin) -> Found:
     path = Path(location.removeprefix("file://")).expanduser().absolute()
     if path.is_file():
         require_readable(path.name, origin)
-        return Found({path.name: path})
+        return Found({path.name: path.parent.resolve() / path.name})
     if path.is_dir():
-        root, names = path, list(files_under(path))
+        paths = dict(_walk(path))
     elif path.exists():
         raise SourceUnavailable(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     else:
-        root, names = _expand_glob(path)
-    readable, others = select_readable(names, origin)
-    return Found({name: root / name for name in readable}, passed_over=others)
+        paths = _expand_glob(path)
+    own = {name for name, file in paths.items() if _belongs_to_a_project(file)}
+    readable, others = select_readable(paths.keys() - own, origin)
+    files = _each_once({name: paths[name] for name in readable})
+    passed_over = {"the project's own files": sorted(own), "other names of files": sorted(set(readable) - set(files))}
+    notes = [f"Passed over {what}: {listed(names)}." for what, names in passed_over.items() if names]
+    return Found(files, notes, passed_over=others)
 
 
-def files_under(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative names. Links are followed, unless they lead back to a folder above."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    for entry in list(os.scandir(folder)):
-        if is_hidden(entry.name):
+def files_under(folder: Path) -> list[str]:
+    """Relative names."""
+    return [name for name, _ in _walk(folder)]
+
+
+def _walk(root: Path, pattern: Sequence[str] = ()) -> Iterator[tuple[str, Path]]:
+    """The files that the parts of a glob match, and all that lies in the folders that they match.
+
+    Links are followed, unless they lead up. A folder is entered once for each part, by the way with the fewest links.
+    """
+    root = root.resolve()
+    waiting, seen = [(0, "", root, 0)], set()
+    while waiting:
+        links, prefix, folder, at = heapq.heappop(waiting)
+        if (folder, at) in seen:
             continue
-        if entry.is_dir():
-            yield from files_under(Path(entry), f"{prefix}{entry.name}/", ancestors | {real})
-        # A dangling link stays in, so that it is reported rather than missed.
-        elif entry.is_file() or not Path(entry).exists():
-            yield prefix + entry.name
+        seen.add((folder, at))
+        part = pattern[at] if at < len(pattern) else None
+        if part == "**":
+            heapq.heappush(waiting, (links, prefix, folder, at + 1))
+        elif part == "..":
+            heapq.heappush(waiting, (links, f"{prefix}../", folder.parent, at + 1))
+        below = at if part in (None, "**") else at + 1
+        for entry in list(os.scandir(folder)):
+            if is_hidden(entry.name) or not (part is None or fnmatchcase(entry.name, part)):
+                continue
+            if os.path.isdir(entry):
+                inner = Path(entry).resolve() if entry.is_symlink() else Path(entry)
+                if not (entry.is_symlink() and (inner in folder.parents or inner in root.parents or inner == folder)):
+                    heapq.heappush(waiting, (links + entry.is_symlink(), f"{prefix}{entry.name}/", inner, below))
+            # A dangling link stays in, so that it is reported rather than missed.
+            elif below == len(pattern) and (os.path.isfile(entry) or not os.path.exists(entry)):
+                yield prefix + entry.name, Path(entry)
 
 
-def _expand_glob(pattern: Path) -> tuple[Path, list[str]]:
+def _belongs_to_a_project(file: Path) -> bool:
+    return file.name in (SCHEMA_FILE, *PROJECT_FILES) and file.with_name(SCHEMA_FILE).exists()
+
+
+def _each_once(files: dict[str, Path]) -> dict[str, Path]:
+    """A file that links lead to as well keeps its own name."""
+    names: dict[str, str] = {}
+    links = {name for name, file in files.items() if file.is_symlink()}
+    for name in sorted(files, key=links.__contains__):
+        if name in links and not os.path.exists(files[name]):
+            raise SourceUnavailable(f"Cannot read {files[name]}: the link leads to no file. Repair it, or remove it.")
+        names.setdefault(str(files[name].resolve() if name in links else files[name]), name)
+    kept = set(names.values())
+    return {name: file for name, file in files.items() if name in kept}
+
+
+def _expand_glob(pattern: Path) -> dict[str, Path]:
     # The nearest folder that exists is taken as it is spelled, even with brackets in its name.
     root = next(folder for folder in pattern.parents if folder.is_dir())
-    rest = str(pattern.relative_to(root))
-    names: set[str] = set()
-    for name in glob.iglob(rest, root_dir=root, recursive=True):  # noqa: PTH207 (Path.glob finds no files with **)
-        if not (root / name).is_dir():
-            names.add(name)
-        elif not rest.endswith("**"):
-            names.update(files_under(root / name, f"{name.rstrip('/')}/"))
-    if names:
-        return root, list(names)
-    if glob.has_magic(rest) and not fixed_folder(rest):
+    rest = pattern.relative_to(root)
+    if paths := dict(_walk(root, rest.parts)):
+        return paths
+    if glob.has_magic(str(rest)) and not fixed_folder(str(rest)):
         raise SourceUnavailable(f"No file matches {pattern}. Correct data.source.")
-    nearest = did_you_mean(rest.split("/")[0], sorted(path.name for path in root.iterdir()))
+    nearest = did_you_mean(rest.parts[0], sorted(path.name for path in root.iterdir()))
     hint = nearest if nearest.endswith("?") else "Correct data.source."
     raise SourceUnavailable(f"{pattern} does not exist. {hint}")
