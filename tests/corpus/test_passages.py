@@ -19,3 +19,19 @@ def test_passages_are_those_of_the_rule_applied_line_by_line(texts):
         own = [passage.encode() for passage in passages.filter(owners == index).to_pylist()]
         assert b"".join(own) == text
         assert list(accumulate(map(len, own))) == sorted({*ends, len(text)})
+
+
+def passages_of(text):
+    return cut_passages(pa.array([text], pa.large_string()), np.zeros(1, bool))[0].to_pylist()
+
+
+def test_a_long_line_without_spaces_is_cut_where_its_content_says():
+    text = "".join(map(chr, np.random.default_rng(0).integers(0x4E00, 0x5E00, 200_000)))
+    passages = passages_of(text)
+    assert "".join(passages) == text
+    assert 1000 < len(text.encode()) / len(passages) < 2500
+    assert set(passages[1:]) <= set(passages_of(f"新{text}"))
+
+
+def test_a_run_of_one_character_does_not_fall_apart():
+    assert max(len(passages_of(chr(code) * 22_000)) for code in range(0x4E00, 0x5400)) <= 3

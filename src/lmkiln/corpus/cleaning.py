@@ -151,10 +151,15 @@ def _drop_by_length(left: Cleaned, cleaning: Cleaning) -> None:
 def _keep_pieces_apart(left: Cleaned) -> None:
     """A cleaner that trims a piece's end must not glue its last word to the next piece's first, nor empty it."""
     needs_space = left.is_piece & (lengths_of(left.text) == 0)
-    if not left.closes.all():
-        needs_space[-1] |= not bytes_of(left.text)[-1:].tobytes().isspace()
+    # A piece that was cut from text without spaces gets none.
+    if not left.closes.all() and _ends_in_space(left.rows.text):
+        needs_space[-1] |= not _ends_in_space(left.text)
     if needs_space.any():
         left.text = pc.if_else(needs_space, join_rows(left.text, " "), left.text)
+
+
+def _ends_in_space(texts: pa.Array) -> bool:
+    return bytes_of(texts)[-1:].tobytes().isspace()
 
 
 def _apply_own(left: Cleaned, function: TextFunction, name: str) -> pa.Array:

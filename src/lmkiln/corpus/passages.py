@@ -1,5 +1,7 @@
 """Cuts long documents into passages where their content says so, never by position: an edit moves no other cut."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
@@ -12,6 +14,10 @@ LONG_LINE_BYTES = 65536
 # A line ends a passage with a chance of its length over this, so passages are about as long whatever the lines.
 PASSAGE_BYTES = 2048
 PASSAGE_WORDS = 384
+PASSAGE_CHARACTERS = 512
+# A cut is chosen by this many bytes in front of it.
+WINDOW_BYTES = 16
+BYTES_HASHED_AT_ONCE = 1 << 20
 
 
 def ends_passage(line: bytes) -> bool:
@@ -28,6 +34,7 @@ def cut_passages(texts: pa.Array, is_piece: np.ndarray) -> tuple[pa.Array, np.nd
     lines = _merge(borders, np.flatnonzero(data == ord("\n")) + 1)
     cuts = np.concatenate([_line_cuts(data, lines), *_word_cuts(data, lines)])
     offsets = _merge(borders, cuts[is_long[_owners(borders, cuts - 1)]])
+    offsets = _merge(offsets, np.concatenate([offsets[:0], *_character_cuts(data, offsets)]))
     return strings_from(data, offsets), _owners(borders, offsets[:-1])
 
 
@@ -39,16 +46,31 @@ def _line_cuts(data: np.ndarray, lines: np.ndarray) -> np.ndarray:
     return lines[1:][worded][(hashes % PASSAGE_BYTES).astype(np.int64) < lengths[worded]]
 
 
-def _word_cuts(data: np.ndarray, lines: np.ndarray) -> list[np.ndarray]:
-    """Text without line ends needs a holdout too. It is cut before spaces, chosen by the 16 bytes in front of them."""
-    cuts = []
-    for line in np.flatnonzero(np.diff(lines) > LONG_LINE_BYTES):
-        first, stop = lines[line] + 16, lines[line + 1]
-        spaces = np.flatnonzero(data[first:stop] == ord(" ")) + first
-        eight_bytes_from = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        hashes = scramble(scramble(eight_bytes_from[spaces - 16]) ^ eight_bytes_from[spaces - 8])
-        cuts.append(spaces[hashes % PASSAGE_WORDS == 0])
-    return cuts
+def _word_cuts(data: np.ndarray, lines: np.ndarray) -> Iterator[np.ndarray]:
+    """Text without line ends needs a holdout too. It is cut before spaces."""
+    for start, stop in _long_stretches(lines):
+        spaces = np.flatnonzero(data[start:stop] == ord(" ")) + start
+        yield spaces[_hashes_before(data, spaces) % PASSAGE_WORDS == 0]
+
+
+def _character_cuts(data: np.ndarray, passages: np.ndarray) -> Iterator[np.ndarray]:
+    """And so does text without spaces, such as Chinese. What is still long is cut between characters."""
+    for start, stop in _long_stretches(passages):
+        characters = np.flatnonzero(data[start:stop] & 0xC0 != 0x80) + start
+        cuts = characters[_hashes_before(data, characters) % PASSAGE_CHARACTERS == 0]
+        # A run of one character has one hash, and must not fall apart into single characters.
+        yield cuts[np.diff(cuts, prepend=0) > WINDOW_BYTES]
+
+
+def _long_stretches(borders: np.ndarray) -> Iterator[tuple[int, int]]:
+    for index in np.flatnonzero(np.diff(borders) > LONG_LINE_BYTES):
+        for start in range(borders[index] + WINDOW_BYTES, borders[index + 1], BYTES_HASHED_AT_ONCE):
+            yield start, min(start + BYTES_HASHED_AT_ONCE, borders[index + 1])
+
+
+def _hashes_before(data: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    eight_bytes_from = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    return scramble(scramble(eight_bytes_from[positions - WINDOW_BYTES]) ^ eight_bytes_from[positions - 8])
 
 
 def _merge(borders: np.ndarray, cuts: np.ndarray) -> np.ndarray:

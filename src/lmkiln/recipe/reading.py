@@ -30,7 +30,9 @@ class Origin(Unpacking):
 
 class Reading(Unpacking):
     text: str | None = Field(default=None, coerce_numbers_to_str=True)
-    """The column of text or chats, for tables. By default messages, else text, else the only one with text."""
+    """The column of text or chats, for tables. By default messages, else text, else the only one with words."""
+    optional: list[str] = Field(default_factory=list)
+    """Columns that may be empty, even in a row that has no other question or has a key that the others lack."""
     document: Literal["file", "line"] | None = None
     """What one document is, in text and Markdown files. By default the file."""
     separator: str | None = Field(default=None, min_length=1, max_length=1000)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lmkiln.corpus.readers import decoding
 from lmkiln.corpus.readers.reading import ReadReport, describe_reading, read_shard
 from lmkiln.corpus.shards import plan_shards
 from lmkiln.recipe.reading import Origin, Reading
@@ -26,6 +27,10 @@ class Result:
         return sum(tally["count"] for tally in self.counts.get(section, {}).values())
 
 
+def has_long_line(text):
+    return max(map(len, text.encode().split(b"\n"))) > decoding.BATCH_BYTES // 2
+
+
 @pytest.fixture
 def read(tmp_path):
     """Reads a path, or writes a file of this name and content and reads that. Pieces are joined into documents."""
@@ -41,7 +46,7 @@ def read(tmp_path):
             texts, is_open = rows.text.to_pylist(), rows.continues
             if rows.continued:
                 assert texts[0]
-                assert result.texts[-1].endswith("\n")
+                assert result.texts[-1].endswith("\n") or has_long_line(result.texts[-1] + texts[0])
                 result.texts[-1] += texts[0]
             result.texts += texts[rows.continued :]
             result.places += map(rows.place, range(rows.continued, len(texts)))

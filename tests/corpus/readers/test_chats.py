@@ -86,7 +86,7 @@ def test_a_message_may_have_text_parts_other_keys_and_a_role_in_any_case(tmp_pat
         ([ASK, ANSWER | {"content": None}], "content of message 2"),
         ([ASK | {"content": [{"type": "image"}]}, ANSWER], "content of message 1"),
         ([ASK, ANSWER | {"tool_calls": [{"name": "f"}]}], "has tool_calls"),
-        ([ASK, ANSWER | {"weight": 0}], "has a weight"),
+        ([ASK, ANSWER | {"weight": 0}], "message 2 has weight '0'"),
         ([ASK, ANSWER | {"content": "\ud83d"}], "surrogate"),
     ],
 )
@@ -97,3 +97,13 @@ def test_a_bad_chat_stops_with_its_line_or_is_counted(tmp_path, messages, cause)
     chats, report = read_rows(path, on_error="skip")
     assert chats == CHATS
     assert "1 (a.jsonl, line 2)" in report
+
+
+@pytest.mark.parametrize("key", ["messages", "conversations"])
+def test_what_lies_beside_a_chat_is_honoured_or_listed(tmp_path, key):
+    chat = [ASK | {"train": False, "name": "Ann"}, ANSWER | {"train": True}]
+    row = {key: chat, "system": "Be brief.", "prompt": ASK["content"], "tools": "[]", "label": True, "id": 1}
+    (path := tmp_path / "a.jsonl").write_text(lines([row]))
+    chats, report = read_rows(path)
+    assert chats == [CHATS[1][:3]]
+    assert f"not used: prompt, tools, label, id, {key}.train, {key}.name." in report

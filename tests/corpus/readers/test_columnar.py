@@ -36,7 +36,7 @@ def write(request, tmp_path):
 def test_every_row_comes_once_with_its_number(read, write, shrink):
     shrink(BATCH_BYTES=100, RANGE_BYTES=2000, BUCKET_BYTES=1)
     path = write(TABLE)
-    result = read(path, columns=["id"], numeric=["meta.score"])
+    result = read(path, columns=["id"], numeric=["meta.score"], text="body")
     assert result.texts == TABLE["body"].to_pylist()
     assert result.columns == {"id": list(map(str, range(100))), "meta.score": [number / 4 for number in range(100)]}
     assert result.places == [f"{path.name}, row {number + 1}" for number in range(100)]
@@ -59,7 +59,7 @@ def test_a_cut_file_is_explained(read, write):
     path = write(TABLE)
     path.write_bytes(path.read_bytes()[:-101])
     with pytest.raises(KilnError, match="Get it again"):
-        read(path)
+        read(path, text="body")
 
 
 def test_a_table_without_rows_is_reported(read, write):

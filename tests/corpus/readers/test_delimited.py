@@ -52,6 +52,7 @@ def test_the_report_says_what_was_chosen_and_accounts_for_every_line(read):
     result = read("a.csv", "Title\n\nid;text\n1;a b\n\n2;c;d\n3;e f\n4;g h\n", on_error="skip")
     assert result.report.splitlines() == [
         'Read a.csv as a table (semicolons, the header on line 3), with the text in the column "text".',
+        "Columns and keys that were not used: id.",
         "Passed over lines above a table: 2 (a.csv: 'Title').",
         "Passed over empty rows: 1 (a.csv, line 5).",
         "Skipped lines that do not fit the table: 1 (a.csv, line 6).",
@@ -122,7 +123,7 @@ def test_a_broken_line_stops_the_run_or_is_the_only_one_skipped(read, line, rows
 def test_a_first_row_of_data_is_kept(read):
     assert read("a.csv", table(ROWS)).texts == TEXTS
     labelled = [["How do I do it?", "question"], ["Nice work there", "comment"], ["Why is that so?", "question"]]
-    assert read("a.csv", table(labelled), header=False).texts == [text for text, _ in labelled]
+    assert read("a.csv", table(labelled), header=False, text="column1").texts == [text for text, _ in labelled]
 
 
 @pytest.mark.parametrize("first", ["Great product,positive", "satz,etikett", "Good one,comment"])
@@ -130,8 +131,8 @@ def test_a_header_in_doubt_stops_and_names_the_option(read, first):
     content = f"{first}\nIt broke at once,negative\nWorks for me,comment\n"
     with pytest.raises(KilnError, match=r"data\.header=true .* data\.header=false"):
         read("a.csv", content)
-    assert len(read("a.csv", content, header=False).texts) == 3
-    assert len(read("a.csv", content, header=True).texts) == 2
+    assert len(read("a.csv", content, header=False, text="column1").texts) == 3
+    assert len(read("a.csv", content, header=True, text=first.partition(",")[0]).texts) == 2
 
 
 def test_settings_override_the_proposal(read):

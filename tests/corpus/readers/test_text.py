@@ -88,10 +88,21 @@ def test_a_long_document_loses_only_the_line_that_does_not_decode(read, cut_at):
     assert "a.txt, line 41" in result.report
 
 
-def test_a_line_over_the_limit_is_refused(read, shrink):
+@given(st.lists(st.sampled_from(["word ", "世界" * 9, "🙂" * 30, "x" * 70, "\n", "<|end|>"]), max_size=40).map("".join))
+def test_text_may_have_lines_of_any_length(read, shrink, text):
+    shrink(BATCH_BYTES=32, MAX_RECORD_BYTES=100)
+    text = f"{text}{'世界' * 50}"
+    assert read("a.txt", text).texts == [text]
+    assert read("a.txt", text, separator="<|end|>").texts == text.split("<|end|>")
+    lines = read("a.txt", text, document="line")
+    assert lines.texts == text.splitlines()
+    assert lines.places == [f"a.txt, line {number + 1}" for number in range(len(lines.texts))]
+
+
+def test_a_record_over_the_limit_is_refused(read, shrink):
     shrink(BATCH_BYTES=10, MAX_RECORD_BYTES=100)
     with pytest.raises(KilnError, match=r"line 2: .* over the limit"):
-        read("a.txt", "short\n" + "x" * 200)
+        read("a.jsonl", f'"short"\n"{"x" * 200}"')
 
 
 def test_plain_text_has_no_columns(read):

@@ -1,20 +1,19 @@
 """Parquet and Arrow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmkiln.corpus.messages import MESSAGES
-from lmkiln.corpus.readers.chats import HoldsLists
-from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS, Sample, Table, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.records import MOST_ROWS
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Rows
 from lmkiln.corpus.readers.selection import Selection
+from lmkiln.corpus.readers.shapes import CHATS
 from lmkiln.errors import KilnError, first_line
 
 # Rows may be whole books, and their size is not known before they are read.
@@ -27,10 +26,8 @@ def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
         if not file.metadata.num_rows:
             request.report.passed_over("files without records", entry.name)
             return
-        names, holds_lists = _columns(file.schema_arrow)
-        selection = Selection(
-            entry, "Parquet", names, lambda: _sample(file.iter_batches(FIRST_ROWS)), request, holds_lists
-        )
+        table = _table(entry, file.schema_arrow, lambda: _sample(file.iter_batches(FIRST_ROWS)))
+        selection = Selection(entry, "Parquet", table, request)
         groups = range(file.num_row_groups)[entry.span.start : entry.span.stop]
         first_row = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
         yield from _rows(entry, _parquet_batches(file, groups, selection.names), first_row, selection)
@@ -42,8 +39,7 @@ def read_arrow(entry: Entry, request: Request) -> Iterator[Rows]:
         if (first := next(batches, None)) is None:
             request.report.passed_over("files without records", entry.name)
             return
-        names, holds_lists = _columns(first.schema)
-        selection = Selection(entry, "Arrow", names, lambda: _sample([first]), request, holds_lists)
+        selection = Selection(entry, "Arrow", _table(entry, first.schema, lambda: _sample([first])), request)
         yield from _rows(entry, chain([first], batches), 0, selection)
 
 
@@ -78,9 +74,9 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def _rows(entry: Entry, batches: Iterable[pa.RecordBatch], row: int, selection: Selection) -> Iterator[Rows]:
     for batch in batches:
-        table = _flat(pa.Table.from_batches([batch])).select(selection.names)
+        table = _flat(pa.Table.from_batches([batch])).select(names := selection.names)
         for part in table.to_batches(2 * _rows_in_a_batch(table.nbytes / len(table))):
-            cells = dict(zip(selection.names, part.columns, strict=True))
+            cells = dict(zip(names, part.columns, strict=True))
             yield selection.rows_of_arrays(cells, entry.numbered("row", range(row, row + len(part))))
             row += len(part)
 
@@ -89,11 +85,11 @@ def _rows_in_a_batch(row_bytes: float) -> int:
     return max(1, min(MOST_ROWS, int(BATCH_BYTES / (row_bytes + 1))))
 
 
-def _columns(schema: pa.Schema) -> tuple[list[str], HoldsLists]:
+def _table(entry: Entry, schema: pa.Schema, sample: Callable[[], Sample]) -> Table:
     flat = _flat(schema.empty_table()).schema
     lists = [field for field in flat if isinstance(field.type, pa.ListType | pa.LargeListType)]
-    chats = {each.name for each in lists if pa.types.is_struct(each.type.value_type) or plain(each.name) == MESSAGES}
-    return flat.names, chats.__contains__
+    chats = {each.name for each in lists if pa.types.is_struct(each.type.value_type) or plain(each.name) in CHATS}
+    return Table(entry.name, "row 1", flat.names, sample, chats.__contains__)
 
 
 def _flat(table: pa.Table) -> pa.Table:
@@ -106,7 +102,15 @@ def _flat(table: pa.Table) -> pa.Table:
 def _sample(batches: Iterable[pa.RecordBatch]) -> dict[str, list[object]]:
     table = _flat(pa.Table.from_batches(list(islice(batches, 1))).slice(0, SAMPLE_ROWS))
     columns = zip(table.column_names, table.columns, strict=True)
-    return {name: column.to_pylist() for name, column in columns if "string" in str(column.type)}
+    return {name: _decoded(column) for name, column in columns if "string" in str(column.type)}
+
+
+def _decoded(column: pa.ChunkedArray) -> list[object]:
+    """Text that does not decode is left for a check that can place it."""
+    try:
+        return column.to_pylist()
+    except UnicodeDecodeError:
+        return []
 
 
 @contextmanager

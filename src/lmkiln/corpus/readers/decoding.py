@@ -23,11 +23,12 @@ codecs.register_error("lmkiln-keep-invalid", lambda error: ("\udcff", error.end)
 
 @dataclass(frozen=True)
 class Block:
-    """Whole lines."""
+    """Whole lines, or a part of one that is over the limit."""
 
     data: bytes
     first_line: int
     is_last: bool
+    ends_within_line: bool = False
 
 
 def encoding_of(head: bytes, setting: str | None) -> tuple[str, int]:
@@ -52,9 +53,9 @@ def utf8_chunks(entry: Entry, setting: str | None) -> Iterator[bytes]:
         yield b"\n"
 
 
-def line_blocks(entry: Entry, chunks: Iterable[bytes]) -> Iterator[Block]:
+def line_blocks(entry: Entry, chunks: Iterable[bytes], may_cut_lines: bool = False) -> Iterator[Block]:
     """An empty file gives one empty block. No other block is empty."""
-    data, line = b"", 0
+    data, line, is_within_line = b"", 0, False
     for chunk in chunks:
         if (
             len(data) >= BATCH_BYTES // 2
@@ -62,11 +63,31 @@ def line_blocks(entry: Entry, chunks: Iterable[bytes]) -> Iterator[Block]:
             and (cut := line_cut(data, len(data)))
         ):
             yield Block(block := data[:cut], line, is_last=False)
-            data, line = data[cut:], line + count_lines(block)
+            data, line, is_within_line = data[cut:], line + count_lines(block), False
         data += chunk
         if len(data) > MAX_RECORD_BYTES and data.find(b"\n", 0, MAX_RECORD_BYTES + 1) < 0:
-            raise too_large(entry.line(line))
+            if not may_cut_lines:
+                raise too_large(entry.line(line))
+            is_within_line = True
+        start = 0
+        # As much of the line stays behind, so that its last part is still a long line.
+        while (
+            is_within_line
+            and len(data) - start > 2 * BATCH_BYTES
+            and data.find(b"\n", start, start + 2 * BATCH_BYTES) < 0
+        ):
+            cut = word_cut(data, start + BATCH_BYTES)
+            yield Block(data[start:cut], line, is_last=False, ends_within_line=True)
+            start = cut
+        data = data[start:]
     yield Block(data, line, is_last=True)
+
+
+def word_cut(data: bytes, near: int) -> int:
+    """Just after a space, or else between two characters."""
+    if cut := data.rfind(b" ", near - BATCH_BYTES // 2, near + 4) + 1:
+        return cut
+    return next((at for at in range(near, min(near + 4, len(data))) if data[at] & 0xC0 != 0x80), near)
 
 
 def line_cut(data: bytes, before: int) -> int:

@@ -18,6 +18,7 @@ from lmkiln.corpus.readers.cells import (
     split_lines,
     swallows_rows,
 )
+from lmkiln.corpus.readers.columns import Table
 from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, utf8_chunks
 from lmkiln.corpus.readers.dialect import Dialect, choose_dialect
 from lmkiln.corpus.readers.entries import Entry, count_byte, count_lines
@@ -63,7 +64,8 @@ class _Table:
     def __init__(self, entry: Entry, dialect: Dialect, request: Request) -> None:
         self.entry, self.dialect, self.request = entry, dialect, request
         self.syntax, self.width = dialect.syntax, len(dialect.names)
-        self.selection = Selection(entry, dialect.describe(), dialect.names, self._sample, request)
+        table = Table(entry.name, f"line {dialect.first_row_line + 1:,}", dialect.names, self._sample)
+        self.selection = Selection(entry, dialect.describe(), table, request)
         self.indices = {name: dialect.names.index(name) for name in self.selection.names}
         for score in self.selection.scores.values():
             score.may_use_commas = self.syntax.delimiter == ";"

@@ -17,7 +17,7 @@ from lmkiln.corpus.readers.records import Record, as_record, rows_of_records, se
 from lmkiln.corpus.readers.request import Fault, Request
 from lmkiln.corpus.readers.rows import Rows
 from lmkiln.corpus.readers.scores import Number
-from lmkiln.corpus.readers.selection import Selection
+from lmkiln.corpus.readers.selection import MOST_KEYS, Selection
 from lmkiln.corpus.readers.strings import is_valid, unchecked_strings
 
 DECODER = json.JSONDecoder(
@@ -27,6 +27,8 @@ DECODER = json.JSONDecoder(
     # A raw tab in a string is against the standard, but can mean only one thing.
     strict=False,
 )
+SCALAR_TYPES = {str: pa.large_string(), Number: pa.float64(), bool: pa.bool_()}
+DEEPEST_TYPE = 8
 
 
 def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | None = None) -> Iterator[Rows]:
@@ -35,7 +37,7 @@ def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | No
     selection = schema = None
     for block in line_blocks(entry, chunks or utf8_chunks(entry, request.reading.encoding)):
         if not selection and (sample := sample or _sample([block], request)):
-            selection = select_in_records(entry, "JSON Lines", sample, request)
+            selection = select_in_records(entry, "JSON Lines", "line", sample, request)
             schema = _schema(selection, sample)
         if selection and schema and (rows := _parse_whole(entry, block, schema, selection)):
             yield rows
@@ -43,6 +45,8 @@ def read_json_lines(entry: Entry, request: Request, chunks: Iterable[bytes] | No
         lines, records = _parse_by_line(entry, block, request)
         if selection:
             yield rows_of_records(selection, records, entry.lines(lines))
+            # The block may have brought a new key.
+            schema = schema and (_schema(selection, [*sample, *records]) or schema)
     if not selection:
         request.report.passed_over("files without records", entry.name)
 
@@ -61,21 +65,40 @@ def _sample(blocks: Iterable[Block], request: Request) -> Sequence[Record]:
 
 
 def _schema(selection: Selection, sample: Sequence[Record]) -> pa.Schema | None:
+    """It has the keys that are not used too, so that Arrow refuses a block with one that nobody has looked at."""
+    if selection.chats or (kind := _type_of(sample)) is None:
+        return None
+    fields = {field.name: field.type for field in kind}
     scores = {selection.others[asked] for asked in selection.scores}
-    fields = {}
-    for name in selection.names:
-        value: Any = next((record[name] for record in sample if record.get(name) is not None), None)
-        if type(value) is str:
-            fields[name] = pa.large_string()
-        elif isinstance(value, Number) and name != selection.text:
+    for name in selection.used:
+        if fields.get(name) == pa.float64() and name != selection.text:
             fields[name] = pa.float64() if name in scores else pa.int64()
-        else:
+        elif fields.get(name) != pa.large_string():
             return None
     return pa.schema(fields)
 
 
+def _type_of(values: Sequence[Any], depth: int = 0) -> pa.DataType | None:
+    """None if no one type holds them all."""
+    values = [value for value in values if value is not None]
+    if len(kinds := set(map(type, values))) > 1 or depth > DEEPEST_TYPE:
+        return None
+    if kinds == {list}:
+        inner = _type_of([item for value in values for item in value], depth + 1)
+        return None if inner is None else pa.list_(inner)
+    if kinds != {dict}:
+        return SCALAR_TYPES[kinds.pop()] if kinds else pa.null()
+    keys = dict.fromkeys(key for value in values for key in value)
+    if len(keys) > MOST_KEYS or any(key.encode(errors="replace").decode() != key for key in keys):
+        return None
+    fields = {key: _type_of([value.get(key) for value in values], depth + 1) for key in keys}
+    return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
+
+
 def _parse_whole(entry: Entry, block: Block, schema: pa.Schema, selection: Selection) -> Rows | None:
     data, first_line = block.data, block.first_line
+    if not set(selection.names) <= set(schema.names):
+        return None
     # Arrow's parser crashes if a block begins with a bare null.
     if not data.startswith(b"{") or not is_valid(unchecked_strings([data])):
         return None
@@ -83,11 +106,11 @@ def _parse_whole(entry: Entry, block: Block, schema: pa.Schema, selection: Selec
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
         )
     except pa.ArrowException:
         return None
-    cells = {name: table[name].combine_chunks() for name in table.column_names}
+    cells = {name: table[name].combine_chunks() for name in selection.names}
     if len(table) != count_lines(data) + (not data.endswith(b"\n")) or cells[selection.text].null_count:
         return None
     return selection.rows_of_arrays(cells, entry.lines(range(first_line, first_line + len(table))))

@@ -1,16 +1,16 @@
 """Finds the table in a mapping, such as a JSON object or the dict in a .pt file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from lmkiln.corpus.messages import MESSAGES
 from lmkiln.corpus.readers.chats import are_lists
-from lmkiln.corpus.readers.columns import SAMPLE_ROWS, plain
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS, Table, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.records import MOST_ROWS, read_records
 from lmkiln.corpus.readers.request import BrokenFile, Request
 from lmkiln.corpus.readers.rows import Rows
 from lmkiln.corpus.readers.selection import Selection
+from lmkiln.corpus.readers.shapes import CHATS
 from lmkiln.errors import KilnError
 from lmkiln.wording import listed
 
@@ -21,13 +21,15 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
     named = next((value for key, value in mapping.items() if plain(key) == wanted), None)
     lists = {key: value for key, value in mapping.items() if isinstance(value, list) and value}
     tables = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
-    if isinstance(named, str) or _is_one_chat(tables, plain(request.reading.text or MESSAGES)):
+    if isinstance(named, str) or _is_one_chat(tables, wanted):
         return read_records(entry, f"one {format} record", [mapping], request)
     if tables and not isinstance(named, list):
         key = _choose_table(entry, tables, wanted)
         layout = "COCO annotations" if key == "annotations" else f'{format} records under "{key}"'
+        _report_others(entry, mapping, [key], request)
         return read_records(entry, layout, tables[key], request)
     if lists and (named or request.reading.text or not any(isinstance(value, str) for value in mapping.values())):
+        _report_others(entry, mapping, lists, request)
         return _read_columns(entry, f"{format} columns", lists, request)
     if lists:
         raise KilnError(f"{entry.name} holds {listed(list(mapping))}. Name the one with the text in data.text.")
@@ -37,7 +39,14 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
 
 
 def _is_one_chat(tables: dict[str, list[Any]], wanted: str) -> bool:
-    return any(plain(key) == wanted and "role" in records[0] for key, records in tables.items())
+    firsts = (records[0] for key, records in tables.items() if plain(key) in (wanted, *CHATS))
+    return any("role" in first or {"from", "value"} <= first.keys() for first in firsts)
+
+
+def _report_others(entry: Entry, mapping: dict[str, Any], used: Collection[str], request: Request) -> None:
+    for key in mapping:
+        if key not in used:
+            request.report.unused(key, entry.name)
 
 
 def _indexed_as_lists(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +72,8 @@ def _choose_table(entry: Entry, tables: dict[str, list[Any]], wanted: str) -> st
 
 def _read_columns(entry: Entry, layout: str, columns: dict[str, list[Any]], request: Request) -> Iterator[Rows]:
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
-    selection = Selection(entry, layout, list(columns), lambda: sample, request, lambda name: are_lists(sample[name]))
+    table = Table(entry.name, "row 1", list(columns), lambda: sample, lambda name: are_lists(sample[name]))
+    selection = Selection(entry, layout, table, request)
     count = len(columns[selection.text])
     for name in selection.names:
         if len(columns[name]) != count:

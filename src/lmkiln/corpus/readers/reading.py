@@ -27,7 +27,7 @@ from lmkiln.sources.source import SourceFile
 __all__ = ["READERS_VERSION", "ReadReport", "Rows", "describe_reading", "merge_read_counts", "read_shard"]
 
 # Raise this whenever the same bytes and settings give other rows or counts.
-READERS_VERSION = 1
+READERS_VERSION = 2
 DEEPEST_ARCHIVE = 3
 READERS: dict[str, Callable[[Entry, Request], Iterator[Rows]]] = {
     "text": read_text,

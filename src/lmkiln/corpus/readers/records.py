@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 from lmkiln.corpus.readers.chats import are_lists
-from lmkiln.corpus.readers.columns import SAMPLE_ROWS
+from lmkiln.corpus.readers.columns import SAMPLE_ROWS, Table
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.request import Fault, Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Place, Rows
@@ -26,19 +26,20 @@ def as_record(value: Any, request: Request) -> Record | Fault:
     return Fault("records that are not objects", f"{excerpt(value)} is neither an object nor a string")
 
 
-def select_in_records(entry: Entry, layout: str, sample: Sequence[Record], request: Request) -> Selection:
-    names = list(dict.fromkeys(name for record in sample for name in _dotted_names(record)))
-    return Selection(
-        entry,
-        layout,
+def select_in_records(entry: Entry, layout: str, unit: str, sample: Sequence[Record], request: Request) -> Selection:
+    names = _names_in(sample)
+    table = Table(
+        entry.name,
+        f"{unit} 1",
         names,
         lambda: _cells(sample, names),
-        request,
         lambda name: are_lists(_cells(sample, [name])[name]),
     )
+    return Selection(entry, layout, table, request)
 
 
 def rows_of_records(selection: Selection, records: Sequence[Record], place: Place) -> Rows:
+    selection.add_columns(_names_in(records))
     return selection.rows_of_values(_cells(records, selection.names), place)
 
 
@@ -47,7 +48,7 @@ def read_records(entry: Entry, layout: str, values: Iterable[Any], request: Requ
     if not (sample := list(islice(numbered, SAMPLE_ROWS))):
         request.report.passed_over("files without records", entry.name)
         return
-    selection = select_in_records(entry, layout, [record for _, record in sample], request)
+    selection = select_in_records(entry, layout, "record", [record for _, record in sample], request)
     for batch in _batches(chain(sample, numbered), selection.text):
         numbers, records = zip(*batch, strict=True)
         yield rows_of_records(selection, records, entry.numbered("record", numbers))
@@ -75,6 +76,13 @@ def _batches(numbered: Iterable[tuple[int, Record]], text: str) -> Iterator[list
 
 def _cells(records: Sequence[Record], names: Sequence[str]) -> dict[str, list[Any]]:
     return {name: [_lookup(record, name) for record in records] for name in names}
+
+
+def _names_in(records: Sequence[Record]) -> list[str]:
+    kinds = set(map(type, chain.from_iterable(record.values() for record in records)))
+    if not any(issubclass(kind, dict) for kind in kinds):
+        records = [dict.fromkeys(chain.from_iterable(records))]
+    return list(dict.fromkeys(name for record in records for name in _dotted_names(record)))
 
 
 def _dotted_names(record: Record, depth: int = 1) -> Iterator[str]:

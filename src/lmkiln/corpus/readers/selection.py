@@ -1,67 +1,108 @@
 """From the cells of any table to rows: the text, scores as numbers and the other columns as strings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lmkiln.corpus.arrays import as_numpy, lengths_of
 from lmkiln.corpus.messages import dialogues
-from lmkiln.corpus.readers.chats import HoldsLists, find_chat_column, read_chats
-from lmkiln.corpus.readers.columns import Sample, find_column, find_text_column
+from lmkiln.corpus.readers.chats import marked_answer, read_chats
+from lmkiln.corpus.readers.columns import Table, find_column, find_shape, find_text_column, plain
 from lmkiln.corpus.readers.entries import Entry
 from lmkiln.corpus.readers.request import SURROGATES, Fault, Request, too_large
 from lmkiln.corpus.readers.rows import MAX_RECORD_BYTES, Place, Rows
 from lmkiln.corpus.readers.scores import Number, ScoreColumn
+from lmkiln.corpus.readers.shapes import CHATS, CONTEXT, MARKS, QUESTIONS, SYSTEM, is_filled, key_of, marks_as_usual
 from lmkiln.corpus.readers.strings import is_valid
 from lmkiln.errors import KilnError
 from lmkiln.wording import excerpt
 
 NUMBER_TYPES = (Number, float, int)
+# For objects whose keys are data, such as ids.
+MOST_KEYS = 1000
 
 
 class Selection:
-    """The columns chosen in one file."""
+    """The columns chosen in one file, and the others that each row is checked against."""
 
-    def __init__(
-        self,
-        entry: Entry,
-        layout: str,
-        names: Sequence[str],
-        sample: Sample,
-        request: Request,
-        holds_lists: HoldsLists = lambda name: False,
-    ) -> None:
+    def __init__(self, entry: Entry, layout: str, table: Table, request: Request) -> None:
+        table = replace(table, sample=cache(table.sample))
         self.file, self.request = entry.name, request
-        self.chats = find_chat_column(names, sample, holds_lists, request)
-        self.text = self.chats or find_text_column(names, sample, entry.name, request)
+        match = find_shape(table)
+        self.text = find_text_column(table, match, request)
+        is_named = request.reading.text or (match and match.answer == self.text)
+        self.chats = self.text if is_named and table.holds_chats(self.text) else None
         way_out = "Correct the name in the recipe's prompt or holdout."
-        self.others = {asked: find_column(asked, names, entry.name, way_out) for asked in request.columns}
+        self.others = {asked: find_column(asked, table.names, entry.name, way_out) for asked in request.columns}
         if self.chats in self.others.values():
             raise KilnError(f"{entry.name}: the column {self.chats} holds chats, not single values. {way_out}")
-        self.names = list(dict.fromkeys([self.text, *self.others.values()]))
-
+        self.used = list(dict.fromkeys([self.text, *self.others.values()]))
         self.scores = {asked: ScoreColumn(asked, request.reading.decimal) for asked in request.numeric}
+        self.fields = [name for asked, name in self.others.items() if asked not in self.scores]
+
+        self.question = match and match.prompt
+        self.is_answer = bool(self.chats or (match and match.answer == self.text))
+        has_prompt = self.chats or any(key_of(name) in (*QUESTIONS, *CONTEXT) for name in self.fields)
+        self.prompt_keys = (*CONTEXT, *QUESTIONS, *CHATS) if self.is_answer and has_prompt else ()
+        self.known = set(self.used)
+        self.marks: list[str] = []
+        self.prompt: list[str] = []
+        # For each column that is used, those never seen filled beside it. They may be it under another name.
+        self.synonyms: dict[str, list[str]] = {name: [] for name in (self.text, *self.fields) if name != self.chats}
+        self.never_filled: set[str] = set()
+        self.add_columns(table.names)
+        if any(self.synonyms.values()):
+            sample = table.sample()
+            self.synonyms = {name: [o for o in others if o in sample] for name, others in self.synonyms.items()}
+            self.never_filled = set(self.synonyms)
+            self._rule_out_synonyms(sample)
         if not entry.span.start:
             what = "chats" if self.chats else "the text"
             request.report.chose(f'{layout}, with {what} in the column "{self.text}"', entry.name)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns to read."""
+        synonyms = (other for others in self.synonyms.values() for other in others)
+        return list(dict.fromkeys([*self.used, *self.marks, *self.prompt, *synonyms]))
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        """In JSON, any row may bring a new key."""
+        for name in names:
+            if name in self.known:
+                continue
+            if self.is_answer and plain(name) in MARKS:
+                self.marks.append(name)
+            elif len(self.known) >= MOST_KEYS and plain(name) not in self.prompt_keys:
+                continue
+            elif key_of(name) in self.prompt_keys:
+                self.prompt.append(name)
+            else:
+                for others in self.synonyms.values():
+                    others.append(name)
+            self.known.add(name)
+            if not (self.chats and plain(name) in SYSTEM):
+                self.request.report.unused(name, self.file)
 
     def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
         """From Python values of any type."""
         faults: dict[int, Fault] = {}
         scores = {self.others[asked] for asked in self.scores} - {self.text}
-        names = [name for name in self.names if name != self.chats]
+        names = [name for name in self.used if name != self.chats]
         arrays = {name: (_numbers if name in scores else _strings)(name, cells[name], faults) for name in names}
-        return self._rows(arrays, place, faults, read_chats(cells[self.chats], faults) if self.chats else None)
+        return self._rows({**cells, **arrays}, place, faults)
 
     def rows_of_arrays(self, cells: Mapping[str, pa.Array], place: Place) -> Rows:
-        faults: dict[int, Fault] = {}
-        chats = read_chats(cells[self.chats].to_pylist(), faults) if self.chats else None
-        return self._rows(cells, place, faults, chats)
+        return self._rows(cells, place, {})
 
-    def _rows(
-        self, cells: Mapping[str, pa.Array], place: Place, faults: dict[int, Fault], chats: pa.Array | None
-    ) -> Rows:
+    def _rows(self, cells: Mapping[str, Any], place: Place, faults: dict[int, Fault]) -> Rows:
+        chats = self._read_chats(cells, faults) if self.chats else None
         text = self._as_strings(self.text, cells[self.text] if chats is None else dialogues(chats), place, faults)
         columns = {}
         for asked, name in self.others.items():
@@ -69,6 +110,11 @@ class Selection:
             if not (asked in self.scores and (pa.types.is_floating(column.type) or pa.types.is_integer(column.type))):
                 column = self._as_strings(name, column, place, faults)
             columns[asked] = self._as_scores(asked, column, place, faults) if asked in self.scores else column
+        if not self.chats:
+            strings = {name: columns[asked] for asked, name in self.others.items() if asked not in self.scores}
+            self._check_gaps({**cells, **strings, self.text: text}, place, faults)
+            self._check_prompts(cells, faults)
+        self._check_marks(cells, faults)
         if not faults:
             return Rows(text, place, columns, chats=chats)
         for index in sorted(faults):
@@ -77,6 +123,54 @@ class Selection:
         columns = {name: column.take(kept) for name, column in columns.items()}
         chats = None if chats is None else chats.take(kept)
         return Rows(text.take(kept), lambda index: place(int(kept[index])), columns, chats=chats)
+
+    def _read_chats(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> pa.Array:
+        unused: dict[str, None] = {}
+        beside = {name: _values(cells[name]) for name in self.prompt}
+        chats = read_chats(_values(cells[self.text]), beside, faults, unused)
+        for key in list(unused)[:MOST_KEYS]:
+            self.request.report.unused(f"{self.text}.{key}", self.file)
+        return chats
+
+    def _check_marks(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> None:
+        for name in self.marks:
+            for index, value in enumerate(_values(cells[name])):
+                if not marks_as_usual(value):
+                    faults.setdefault(index, marked_answer(name, value))
+
+    def _check_prompts(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> None:
+        for name in self.prompt:
+            for index, value in enumerate(_values(cells[name])):
+                if is_filled(value) and index not in faults:
+                    cause = f"{name} holds {excerpt(value)}, which belongs to the prompt but is not in the template"
+                    way_out = f"Add {{{name}}} to prompt.template" if isinstance(value, str) else "Write it as a chat"
+                    faults[index] = Fault("rows with a part of the prompt that the template lacks", cause, way_out)
+
+    def _check_gaps(self, cells: Mapping[str, Any], place: Place, faults: dict[int, Fault]) -> None:
+        """A field may be empty, unless it is the question, or the row seems to have it under another key."""
+        self._rule_out_synonyms(cells)
+        optional = set(map(plain, self.request.reading.optional))
+        for name, synonyms in self.synonyms.items():
+            is_field = name != self.text
+            if not (is_field or synonyms) or not (gaps := np.flatnonzero(~_are_filled(cells[name])).tolist()):
+                continue
+            is_question = is_field and (name == self.question or plain(name) in QUESTIONS)
+            if plain(name) not in optional and (is_question or plain(name) not in CONTEXT):
+                rivals = {other: _values(cells[other]) for other in synonyms if name not in self.never_filled}
+                rivals |= {other: _values(cells[other]) for other in self.prompt if is_question}
+                for index in gaps:
+                    other = next((other for other, values in rivals.items() if _is_text(values[index])), None)
+                    if other or is_question:
+                        faults.setdefault(index, _gap(name, other))
+            if is_field and (kept := [index for index in gaps if index not in faults]):
+                self.request.report.left_empty(name, place(kept[0]), len(kept))
+
+    def _rule_out_synonyms(self, cells: Mapping[str, Any]) -> None:
+        for name, others in self.synonyms.items():
+            if (others or name in self.never_filled) and name in cells:
+                if (filled := _are_filled(cells[name])).any():
+                    self.never_filled.discard(name)
+                others[:] = [other for other in others if not any(compress(_are_filled(cells[other]), filled))]
 
     def _as_scores(self, name: str, cells: pa.Array, place: Place, faults: dict[int, Fault]) -> pa.Array:
         values, unread = self.scores[name].read(cells, place)
@@ -107,6 +201,31 @@ class Selection:
         return strings.take(
             pa.array([None if index in invalid else index for index in range(len(strings))], pa.int64())
         )
+
+
+def _values(cells: Any) -> Sequence[Any]:
+    return cells.to_pylist() if isinstance(cells, pa.Array) else cells
+
+
+def _are_filled(cells: Any) -> np.ndarray:
+    if not isinstance(cells, pa.Array):
+        return np.fromiter(map(is_filled, cells), bool)
+    if cells.null_count == len(cells):
+        return np.zeros(len(cells), bool)
+    if not pa.types.is_large_string(cells.type):
+        return _are_filled(cells.to_pylist())
+    strings = cells.fill_null("")
+    return (lengths_of(strings) > 0) & ~as_numpy(pc.utf8_is_space(strings))
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) in (str, list) and is_filled(value)
+
+
+def _gap(name: str, other: str | None) -> Fault:
+    cause = f"the recipe reads {name}, but this row has {f'{other} in its place' if other else 'none'}"
+    repair = "Give the key one name in all rows" if other else "Fill it in"
+    return Fault(f"rows without {name}", cause, f"{repair}, set 'data.optional=[{name}]' if it may be empty")
 
 
 def _numbers(name: str, values: Sequence[Any], faults: dict[int, Fault]) -> pa.Array:

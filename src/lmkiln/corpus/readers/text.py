@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, line_cut, utf8_chunks
+from lmkiln.corpus.readers.decoding import Block, first_invalid_byte, line_blocks, line_cut, utf8_chunks, word_cut
 from lmkiln.corpus.readers.entries import Entry, count_lines
 from lmkiln.corpus.readers.request import Request
 from lmkiln.corpus.readers.rows import BATCH_BYTES, Rows
@@ -23,7 +23,7 @@ def read_text(entry: Entry, request: Request) -> Iterator[Rows]:
             "Name only tables in data.source, or set data.format if this is one."
         )
     reading = request.reading
-    blocks = line_blocks(entry, utf8_chunks(entry, reading.encoding))
+    blocks = line_blocks(entry, utf8_chunks(entry, reading.encoding), may_cut_lines=True)
     if reading.separator:
         choice, read = f"text, with {reading.separator!r} between documents", _between_separators
     elif is_read_by_line(entry.kind.format, reading):
@@ -44,13 +44,15 @@ def _whole(entry: Entry, blocks: Iterator[Block], request: Request) -> Iterator[
 
 
 def _by_line(entry: Entry, blocks: Iterator[Block], request: Request) -> Iterator[Rows]:
+    continued = False
     for block in blocks:
         lines = unchecked_lines(block.data)
         numbers = range(block.first_line, block.first_line + len(lines))
         if is_valid(lines):
-            yield Rows(lines, entry.lines(numbers))
+            yield Rows(lines, entry.lines(numbers), {}, continued, block.ends_within_line)
         else:
-            yield _documents(entry, block.data.splitlines(), list(numbers), False, False, request)
+            yield _documents(entry, block.data.splitlines(), list(numbers), continued, block.ends_within_line, request)
+        continued = block.ends_within_line
 
 
 def _between_separators(entry: Entry, blocks: Iterator[Block], request: Request) -> Iterator[Rows]:
@@ -64,12 +66,16 @@ def _between_separators(entry: Entry, blocks: Iterator[Block], request: Request)
         if block.is_last:
             # What follows a final separator is no document, if it is only a line end.
             pieces += [rest] if rest.strip() or (continued and not pieces) else []
-        elif len(rest) > BATCH_BYTES and (cut := line_cut(rest, len(rest) - len(separator))):
+        elif len(rest) > BATCH_BYTES and (cut := _cut(rest, len(rest) - len(separator), block)):
             pieces.append(rest[:cut])
             rest, line, continues = rest[cut:], line + count_lines(pieces[-1]), True
         if pieces:
             yield _documents(entry, pieces, starts, continued, continues, request)
             continued = continues
+
+
+def _cut(data: bytes, before: int, block: Block) -> int:
+    return line_cut(data, before) or (word_cut(data, before - 4) if block.ends_within_line else 0)
 
 
 def _documents(
