@@ -6,6 +6,7 @@ from itertools import islice
 
 from lmkiln.corpus.documents import holds_chats
 from lmkiln.corpus.report import describe_documents
+from lmkiln.corpus.splitting import AllHeldOut
 from lmkiln.corpus.viewing import View, view_documents
 from lmkiln.recipe.schema import Recipe
 from lmkiln.tasks.outside_flows import corpus_of
@@ -16,6 +17,18 @@ log = logging.getLogger(__name__)
 
 def inspect_documents(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iterator[View], Encoder | None]:
     """A limit of 0 means all. The encoder is there if the tokens are."""
+    try:
+        return _inspect(spec, with_tokens, limit)
+    except AllHeldOut:
+        if spec.data.holdout.source:
+            raise
+    log.warning("By chance all of this text is held out. To train on it, add data or change data.holdout.seed.")
+    data = spec.data.model_copy(update={"holdout": spec.data.holdout.model_copy(update={"fraction": 0.0})})
+    views, encoder = _inspect(spec.model_copy(update={"data": data}), with_tokens, limit)
+    return (view | {"split": "holdout"} for view in views), encoder
+
+
+def _inspect(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iterator[View], Encoder | None]:
     _, documents, tokenizer = corpus_of(spec, with_tokens)
     # A chat's template is the tokenizer's.
     if holds_chats(documents) and not tokenizer:

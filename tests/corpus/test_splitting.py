@@ -1,9 +1,11 @@
+import random
 import re
 import shutil
 
 import pytest
 
 from lmkiln.errors import KilnError
+from lmkiln.inspecting import inspect_documents
 
 
 def sides(prepared):
@@ -116,3 +118,20 @@ def test_a_whole_book_is_refused_as_an_example(prepare, book, small_reads):
     small_reads(20_000)
     with pytest.raises(KilnError, match=re.escape("data.document=line")):
         prepare(book(3000), {"prompt.template": "Say: {text}"}).views()
+
+
+@pytest.mark.parametrize("with_tokens", [False, True])
+def test_a_tiny_file_can_be_inspected_though_it_is_all_held_out(prepare, with_tokens):
+    spec = prepare("Hello world.\n", {"data.holdout.fraction": 0.99}).spec
+    views, _ = inspect_documents(spec, with_tokens, 0)
+    assert [(view["text"], view["split"]) for view in views] == [("Hello world.\n", "holdout")]
+
+
+def test_a_line_without_spaces_gets_one_holdout_wherever_reading_pauses(prepare, small_reads, monkeypatch):
+    rng = random.Random(0)
+    text = "".join(chr(rng.randrange(0x4E00, 0x5E00)) for _ in range(200_000))
+    whole = prepare(text).views()
+    assert 0.02 < sum(len(view["text"]) for view in whole if view["split"] == "holdout") / len(text) < 0.1
+    small_reads(80_000)
+    monkeypatch.setattr("lmkiln.corpus.readers.decoding.MAX_RECORD_BYTES", 200_000)
+    assert prepare(text, {"data.encoding": "utf-8"}).views() == whole

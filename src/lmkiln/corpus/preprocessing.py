@@ -24,7 +24,7 @@ from lmkiln.corpus.readers.reading import (
     read_shard,
 )
 from lmkiln.corpus.shards import Shard, plan_shards
-from lmkiln.corpus.splitting import Needs, Split, columns_to_read, split_rows
+from lmkiln.corpus.splitting import AllHeldOut, Needs, Split, columns_to_read, split_rows
 from lmkiln.corpus.tally import add_counts, describe_drops, sum_counts
 from lmkiln.errors import KilnError
 from lmkiln.recipe.prompt import Prompt
@@ -97,7 +97,8 @@ def preprocess_shard(
 
 def refuse_empty_side(counts: Counts, unit: str, own_holdout: bool, findings: Sequence[str] = ()) -> None:
     if problem := _empty_side(counts, unit, own_holdout):
-        raise KilnError("\n".join([problem, *findings, *describe_drops(counts)]))
+        error = AllHeldOut if counts["documents"] and not counts[f"train_{unit}"] else KilnError
+        raise error("\n".join([problem, *findings, *describe_drops(counts)]))
 
 
 def is_uncompressed(shard: Shard) -> bool:

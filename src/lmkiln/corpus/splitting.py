@@ -21,6 +21,10 @@ from lmkiln.wording import excerpt, listed
 MAX_CARRIED_BYTES = 2 << 20
 
 
+class AllHeldOut(KilnError):
+    """Nothing is left to train on."""
+
+
 @dataclass(frozen=True)
 class Split:
     fraction: float
