@@ -49,7 +49,9 @@ class SummedLoss(torch.nn.Module):
         """Whether a pass may not reach some trained weight: a tower for images, or an expert that is not chosen."""
         one_token = Examples.of([(np.zeros(2, np.int64), np.ones(2, bool))])
         (batch,) = self.layout(False, 1).micro_batches(one_token)
-        reached, waiting = set(), [self(batch.to(self.model.device)).grad_fn]
+        # In torch 2.11 the nodes do not keep their graph alive, so the loss is held while they are walked.
+        loss = self(batch.to(self.model.device))
+        reached, waiting = set(), [loss.grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and node not in reached:
                 reached.add(node)
