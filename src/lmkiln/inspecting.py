@@ -29,11 +29,11 @@ def inspect_documents(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iter
 
 
 def _inspect(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iterator[View], Encoder | None]:
-    _, documents, tokenizer = corpus_of(spec, with_tokens)
+    inputs, documents, tokenizer = corpus_of(spec, with_tokens)
     # A chat's template is the tokenizer's.
     if holds_chats(documents) and not tokenizer:
         tokenizer = corpus_of(spec).tokenizer
-    for line in describe_documents(documents):
+    for line in [*inputs.data.notes, *describe_documents(documents)]:
         log.info("%s", line)
     encoder = load_encoder(tokenizer.path) if tokenizer else None
     views = view_documents(documents, spec.prompt, encoder, with_tokens, spec.data.min_unique_tokens)

@@ -99,6 +99,11 @@ def test_one_sharegpt_chat_is_no_table_of_its_turns(read):
         read("a.json", json.dumps({"conversations": SHAREGPT}, indent=1))
 
 
+def test_any_text_that_follows_a_question_is_an_answer(read_rows):
+    with pytest.raises(KilnError, match="label 'False'"):
+        read_rows([{"prompt": "Name a river.", "text": "Etna.", "label": False}], columns=["prompt"])
+
+
 def test_a_label_beside_plain_text_marks_nothing(read_rows):
     assert read_rows([{"text": "A dull film.", "label": 0}]).texts == ["A dull film."]
 

@@ -47,7 +47,8 @@ class Selection:
         self.fields = [name for asked, name in self.others.items() if asked not in self.scores]
 
         self.question = match and match.prompt
-        self.is_answer = bool(self.chats or (match and match.answer == self.text))
+        has_question = any(plain(name) in QUESTIONS for name in self.fields)
+        self.is_answer = bool(self.chats or has_question or (match and match.answer == self.text))
         has_prompt = self.chats or any(key_of(name) in (*QUESTIONS, *CONTEXT) for name in self.fields)
         self.prompt_keys = (*CONTEXT, *QUESTIONS, *CHATS) if self.is_answer and has_prompt else ()
         self.known = set(self.used)
