@@ -80,6 +80,7 @@ def test_following_the_hint_learns_the_answer_to_the_whole_prompt(read_rows, pre
         {"frage": "Nenne einen Fluss.", "antwort": "Nil"},
         {"query": "Which is a river?", "choices": ["Nile", "Etna"], "gold": 0},
         {"system": "Be brief.", "turns": SHAREGPT},
+        {"id": 1, "source": "coco-30k"},
         {"id": 1, "rejected": "No idea at all."},
     ],
 )

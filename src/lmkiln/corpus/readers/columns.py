@@ -146,12 +146,12 @@ def _text_columns(sample: Sample, asked: set[str]) -> list[str]:
         for name, cells in sample.items()
     }
     strings = {name: cells for name, cells in filled.items() if 2 * sum(map(is_figure, cells)) < len(cells)}
-    if any(is_prose(cell) for cells in strings.values() for cell in cells):
-        return list(dict.fromkeys([*(name for name, cells in strings.items() if _hold_words(name, cells)), *nested]))
-    # An empty column may be where the text should have been, so it keeps a column of ids from being taken.
-    if any(cells and not filled[name] for name, cells in sample.items()):
+    words = [name for name, cells in strings.items() if _hold_words(name, cells)]
+    # An empty column may be where the text should have been, so it keeps a column of labels from being taken.
+    has_prose = any(is_prose(cell) for name in words for cell in strings[name])
+    if not has_prose and any(cells and not filled[name] for name, cells in sample.items()):
         return nested
-    return list(dict.fromkeys([*strings, *nested]))
+    return list(dict.fromkeys([*words, *nested]))
 
 
 def _hold_words(name: str, cells: list[str]) -> bool:
