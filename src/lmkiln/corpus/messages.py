@@ -29,6 +29,21 @@ def system_messages(chats: pa.Array) -> pa.Array:
     return _contents(chats, of_system=True)
 
 
+def answers(chats: pa.Array) -> pa.Array:
+    """What a model has to write."""
+    roles, contents, lengths = turns_of(chats)
+    chosen = as_numpy(pc.equal(roles, "assistant"))
+    return _joined(pc.utf8_trim_whitespace(contents.filter(chosen)), count_by_chat(chosen, lengths), "")
+
+
+def first_questions(chats: pa.Array) -> pa.Array:
+    """Empty where the user says nothing."""
+    roles, contents, lengths = turns_of(chats)
+    chosen = as_numpy(pc.equal(roles, "user"))
+    questions = _lists(contents.filter(chosen), count_by_chat(chosen, lengths))
+    return pc.binary_join(pc.list_slice(questions, 0, 1), pa.scalar("", contents.type))
+
+
 def transcripts(chats: pa.Array, separator: str) -> pa.Array:
     """Each role and each content, with no template."""
     roles, contents, lengths = turns_of(chats)
