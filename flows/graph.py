@@ -53,18 +53,18 @@ def tokens_from(inputs: Inputs, spec: Recipe, inherited: Inheritance, to_score: 
 
 
 def train_candidate(spec: Recipe, data: Prepared) -> Candidate:
-    spec, inputs = data.inherited.starting(spec, data.inputs)
+    asked, (spec, inputs) = spec, data.inherited.starting(spec, data.inputs)
     with tracked_run():
         weights = train(data.tokens, data.tokenizer, inputs, spec, data.report)
-        evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, spec, inputs.model)
-        record_results(spec.name, weights, evaluated.evaluation)
+        evaluated = evaluate(weights, data.documents, data.tokenizer, data.tokens, data.inputs, inputs.model, asked)
+        record_results(spec.name, weights, evaluated)
     return Candidate(weights, evaluated)
 
 
 def deliver(spec: Recipe, data: Prepared, candidate: Candidate) -> Trained:
-    start = data.inherited.weights or data.inputs.model
-    registered = register(candidate.evaluated, candidate.weights, data.tokenizer, start, spec, data.inputs)
-    return Trained(candidate.weights, candidate.evaluated, registered, publish(spec.name, spec.publish, registered))
+    registered = register(candidate.evaluated, candidate.weights, data.tokenizer, spec, data.inputs)
+    published = publish(spec.name, spec.publish, registered) if registered.champion else None
+    return Trained(candidate.weights, candidate.evaluated, registered, published)
 
 
 def train_model(spec: Recipe, data: Prepared) -> Trained:

@@ -11,7 +11,7 @@ from lmkiln.evaluation.stage import read_samples
 from lmkiln.evaluation.summary_text import summary_text
 from lmkiln.flows.graph import Prepared, Trained
 from lmkiln.publishing.release import Published
-from lmkiln.tasks.preface import Unchanged
+from lmkiln.tasks.preface import Held, Unchanged
 from lmkiln.tasks.stage_task import Stages
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ def summarize_model(trained: Trained) -> Summary:
         "champion_version": registered.champion,
         "published": trained.published and trained.published.summary(),
         "metrics": {name: scores[name] for name in ("holdout_loss", "holdout_bits_per_byte")}
+        | {"base_bits_per_byte": trained.evaluated.base_bits_per_byte}
         | {name: speeds[name] for name in ("examples_per_second", "tokens_per_second", "train_seconds")},
         "conditions": scores["conditions"],
         "plan": speeds["plan"],
@@ -62,6 +63,12 @@ def summarize_unchanged(name: str, stages: Stages, unchanged: Unchanged, sent: P
         "champion_version": unchanged.champion,
         "published": sent and sent.summary(),
     }
+
+
+def summarize_held(held: Held) -> Summary:
+    """The link is to the champion's run."""
+    standing = {"outcome": "held", "verdict": held.reason, "champion_version": held.champion}
+    return standing | {"mlflow_run_id": None, "mlflow_url": held.link, "promoted": False, "published": None}
 
 
 def shown_in_prefect(summary: Summary, in_words: Callable[[Summary], str] = summary_text) -> Summary:

@@ -13,6 +13,7 @@ from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
 from lmkiln.tasks.assist import assist
 from lmkiln.tasks.other_data import offering_other_data
+from lmkiln.tasks.preface import warn_if_held
 from lmkiln.tasks.publish import check_publishing
 from lmkiln.tasks.stage_task import recording_stages
 from lmkiln.training.hosts import first_host
@@ -40,5 +41,6 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
             return shown_in_prefect(summarize_data(spec.name, stages, data))
         check_publishing(spec.publish)
         data = prepare_tokens(spec)
+        warn_if_held(spec, data.inputs, data.documents)
         trained = train_model(spec, data)
     return shown_in_prefect(summarize_data(spec.name, stages, data) | summarize_model(trained))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from lmkiln.scopes import scoped
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.stage import is_looking_only
+from lmkiln.tasks.evaluate import Evaluated
 
 if TYPE_CHECKING:
     from lmkiln.tracking.promotion import Verdict
@@ -31,11 +32,11 @@ def tracked_run() -> Iterator[None]:
         yield
 
 
-def record_results(name: str, weights: Artifact, evaluation: Artifact) -> None:
+def record_results(name: str, weights: Artifact, result: Evaluated) -> None:
     if run := tracked.get().run:
         from lmkiln.tracking.results import log_evaluation
 
-        log_evaluation(name, run, weights, evaluation)
+        log_evaluation(name, run, weights, result.evaluation, result.base_bits_per_byte)
 
 
 def record_verdict(version: "ModelVersion", verdict: "Verdict") -> None:

@@ -4,14 +4,15 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from lmkiln.corpus.common_text import CommonText
 from lmkiln.corpus.framing import FRAMING_FILE, fit_framing
-from lmkiln.corpus.held_out import HeldOut
+from lmkiln.corpus.held_out import HeldOut, holdout_sample, sample_rows
 from lmkiln.errors import KilnError
 from lmkiln.evaluation.contender import Contender
+from lmkiln.evaluation.scores import summarize_scores
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.schema import Recipe
 from lmkiln.sources.repos import Repo
+from lmkiln.tasks.evaluate import corpus_with, trained_on
 from lmkiln.tasks.named_model import resolve_model, tokenizer_folder
 from lmkiln.tasks.outside_flows import corpus_of
 
@@ -19,31 +20,26 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_model(model: str, spec: Recipe) -> dict[str, Any]:
-    repo, text = resolve_model(model), _held_out_text(spec)
-    contender = _contender(repo, text.held_out, spec)
-    rows, framed_rows = text.for_template(text.held_out.scored_rows(), contender.framing)
-    if not len(rows):
+    repo, (inputs, documents, tokenizer) = resolve_model(model), corpus_of(spec, with_tokenizer=False, to_score=True)
+    corpus = corpus_with(HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer), inputs, spec)
+    contender, seen = _contender(repo, corpus.held_out, spec), trained_on(repo, corpus)
+    if not len(seen.hashes) and FRAMING_FILE in repo.files:
+        log.warning("No version in the registry has these weights, so what they were trained on is not left out.")
+    rows = sample_rows(holdout_sample(corpus.held_out, seen))
+    found, framed = corpus.for_template(rows, contender.framing)
+    if not found.any():
         raise KilnError(
             f"{model} needs columns for its template, and this recipe's held-out passages are no rows of a table.\n"
             "Give the recipe a prompt, such as prompt.template='{text}'."
         )
-    scores = contender.score(framed_rows, text.held_out.sizes(rows), spec.train.device)
-    return {"model": model, "name": spec.name, **scores.summary()}
-
-
-def _held_out_text(spec: Recipe) -> CommonText:
-    inputs, documents, tokenizer = corpus_of(spec, with_tokenizer=False, to_score=True)
-    held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
-    return CommonText(held_out, inputs.holdout or inputs.data, spec.data)
+    (scores,) = contender.score([framed], spec.train.device)
+    return {"model": model, "name": spec.name, **summarize_scores(scores, corpus.held_out.sizes(rows)[found])}
 
 
 def _contender(repo: Repo, held_out: HeldOut, spec: Recipe) -> Contender:
     """One of ours keeps its own template and context. Any other is given the recipe's."""
-    folder, tokenizer = fetch_model(repo), tokenizer_folder(repo)
     framing = fit_framing(held_out.documents, spec.prompt)
-    if FRAMING_FILE not in repo.files:
-        return Contender(folder, tokenizer, framing, spec.model.context_length)
-    contender = Contender.exported(folder)
-    if contender.framing.holdout != framing.holdout:
-        log.warning("This model had another holdout. If it trained on this data, it has seen some of what is scored.")
-    return replace(contender, framing=contender.framing.with_thresholds_of(framing))
+    if FRAMING_FILE in repo.files:
+        ours = Contender.exported(fetch_model(repo))
+        return replace(ours, framing=ours.framing.with_thresholds_of(framing))
+    return Contender(fetch_model(repo), tokenizer_folder(repo), framing, spec.model.context_length)

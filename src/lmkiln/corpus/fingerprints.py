@@ -21,7 +21,7 @@ from lmkiln.corpus.arrays import bytes_of, join_rows, offsets_of, strings_from
 from lmkiln.corpus.documents import Part, column_field, holds_chats, on_side, parts_of
 from lmkiln.corpus.fan_out import batch_done, map_shards
 from lmkiln.corpus.holdout import SIDES, Side, content_hashes, scramble
-from lmkiln.corpus.messages import MESSAGES, answers, first_questions
+from lmkiln.corpus.messages import MESSAGES, first_questions, predicted_texts
 from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.stage import stage
@@ -150,7 +150,7 @@ def _phrases(rows: pa.RecordBatch) -> Iterator[_Phrases]:
     """Of each kind in turn."""
     if not len(rows):
         return
-    data, borders, line_ends = _normalized(answers(rows[MESSAGES]) if MESSAGES in rows.schema.names else rows["text"])
+    data, borders, line_ends = _normalized(predicted_texts(rows))
     yield _Phrases(content_hashes(strings_from(data, borders)), np.arange(len(rows)), np.ones(len(rows)))
 
     lines = np.sort(np.concatenate([borders, line_ends]), kind="stable")
@@ -187,7 +187,9 @@ def _normalized(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _prompt_hashes(rows: pa.RecordBatch, fields: Sequence[str]) -> np.ndarray:
-    values = (first_questions(rows[name]) if name == MESSAGES else rows[name].cast(pa.large_string()) for name in fields)
+    values = (
+        first_questions(rows[name]) if name == MESSAGES else rows[name].cast(pa.large_string()) for name in fields
+    )
     data, borders, _ = _normalized(join_rows(*(part for value in values for part in (value, "\x1f"))))
     return content_hashes(strings_from(data, borders))
 

@@ -1,7 +1,9 @@
 """The held-out text that models are scored on. It depends on no model and no tokenizer, so scores on it compare."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +12,16 @@ import pyarrow.compute as pc
 from lmkiln.corpus.arrays import as_numpy, join_runs, lengths_of, offsets_of
 from lmkiln.corpus.documents import holds_chats, on_side, read_documents
 from lmkiln.corpus.examples import varied_rows
+from lmkiln.corpus.fingerprints import Fingerprint, fingerprint_documents
 from lmkiln.corpus.framing import Framing, split_trailing_space
 from lmkiln.corpus.holdout import NO_HOLDOUT, Side, content_hashes
-from lmkiln.corpus.messages import MESSAGES, turns_of
+from lmkiln.corpus.messages import MESSAGES, predicted_texts
 from lmkiln.corpus.passages import cut_passages
+from lmkiln.corpus.tally import add_counts
 from lmkiln.errors import KilnError
 from lmkiln.recipe.prompt import Prompt
-from lmkiln.store.artifact import Artifact
-from lmkiln.store.checksums import value_checksum
+from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.stage import stage
 from lmkiln.tokenizer.encoder import load_encoder
 
 SCORED_BYTES = 2**17
@@ -28,6 +32,13 @@ JOINED_BYTES = 8192
 MOST_CHARACTERS = 2 * JOINED_BYTES
 # Of a passage: one more than that of the passage before it, if nothing lies between them.
 PLACE = "place"
+# Fewer make a poor sample.
+FEW_ROWS = 32
+SAMPLE_FILE = "rows.arrow"
+ALL_SEEN = (
+    "All of the held-out text is in the training text too, so no score could be trusted. "
+    "Remove the copies, or name a data.holdout.source with other text."
+)
 
 
 @dataclass(frozen=True)
@@ -38,32 +49,78 @@ class HeldOut:
     tokenizer: Artifact | None = None
     """Needed only to count those tokens."""
 
+    @cached_property
+    def fingerprints(self) -> dict[Side, Fingerprint]:
+        return fingerprint_documents(self.documents, self.prompt.columns if self.prompt else ())
+
     def batches(self) -> Iterator[pa.RecordBatch]:
         batches = read_documents(self.documents)
         if self.min_unique_tokens and self.tokenizer:
             encoder, framing = load_encoder(self.tokenizer.path), Framing(is_chat=holds_chats(self.documents))
             batches = (varied_rows(batch, encoder, framing, self.min_unique_tokens) for batch in batches)
-        return rows_on("holdout", batches, prompted=bool(self.prompt))
+        for batch in batches:
+            if len(places := np.flatnonzero(on_side(batch, "holdout"))):
+                yield self.as_scored(batch, places)
 
-    def scored_rows(self) -> pa.RecordBatch:
-        if (rows := lowest_hashes(self.batches())) is None:
-            raise KilnError(NO_HOLDOUT)
+    def as_scored(self, batch: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
+        """Plain text comes in passages, also where whole books are held out."""
+        rows = batch.take(places)
+        return rows if self.prompt or MESSAGES in rows.schema.names else _passages(rows, places)
+
+    def sample(self, *seen: Fingerprint) -> pa.RecordBatch | None:
+        """Of the text that none of them holds. Where they are thinned, of what they surely lack, if that will do."""
+        rows = lowest_hashes(lacked(batch, seen) for batch in self.batches())
+        if len(rows or ()) < FEW_ROWS and any(each.halvings for each in seen):
+            return lowest_hashes(batch.filter(~held_by_any(batch, seen)) for batch in self.batches())
         return rows
 
     def sizes(self, rows: pa.RecordBatch) -> np.ndarray:
         """The bytes of each row that carry loss under this recipe."""
-        if MESSAGES in rows.schema.names:
-            return np.array([len(answers.encode()) for answers in predicted_texts(rows)])
         before, _ = Framing(self.prompt.template if self.prompt else None).around_text({})
-        return lengths_of(rows["text"]) + len(split_trailing_space(before)[1])
+        return lengths_of(predicted_texts(rows)) + len(split_trailing_space(before)[1])
 
 
-def rows_on(side: Side, batches: Iterable[pa.RecordBatch], prompted: bool) -> Iterator[pa.RecordBatch]:
-    """Plain text comes in passages whatever the holdout rule, so that what two rules hold out can be matched."""
-    for batch in batches:
-        if len(places := np.flatnonzero(on_side(batch, side))):
-            rows = batch.take(places)
-            yield rows if prompted or MESSAGES in rows.schema.names else _passages(rows, places)
+@stage("holdout-sample", version=1)
+def holdout_sample(held_out: HeldOut, ancestors: Fingerprint, *, out: Path) -> Counts:
+    """What a model of this corpus is scored on. `ancestors` is what its first weights were trained on."""
+    trained, counts = held_out.fingerprints["train"], {"bytes": 0, "seen_bytes": 0}
+    for batch in held_out.batches():
+        sizes = lengths_of(batch["text"])
+        add_counts(counts, {"bytes": sizes.sum(), "seen_bytes": sizes[held_by_any(batch, [trained, ancestors])].sum()})
+    if rows := held_out.sample(trained, ancestors):
+        write_rows(rows, out / SAMPLE_FILE)
+    return counts | {"rows": len(rows or ())}
+
+
+def sample_rows(sample: Artifact) -> pa.RecordBatch:
+    if not sample.counts["rows"]:
+        raise KilnError(ALL_SEEN if sample.counts["bytes"] else NO_HOLDOUT)
+    return read_rows(sample.path / SAMPLE_FILE)
+
+
+def write_rows(rows: pa.RecordBatch, path: Path) -> None:
+    with pa.ipc.new_file(str(path), rows.schema) as writer:
+        writer.write_batch(rows)
+
+
+def read_rows(path: Path) -> pa.RecordBatch:
+    return pa.ipc.open_file(path.read_bytes()).get_batch(0)
+
+
+def plain_rows(texts: Sequence[str]) -> pa.RecordBatch:
+    """As passages from within a document."""
+    text, no = pa.array(texts, pa.large_string()), np.zeros(len(texts), bool)
+    return pa.record_batch({"text": text, "hash": content_hashes(text), "opens": no, "closes": no})
+
+
+def lacked(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint]) -> pa.RecordBatch:
+    for fingerprint in fingerprints:
+        rows = rows.filter(fingerprint.lacks(rows))
+    return rows
+
+
+def held_by_any(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint]) -> np.ndarray:
+    return np.any([np.zeros(len(rows), bool), *(each.holds(rows) for each in fingerprints)], axis=0)
 
 
 def lowest_hashes(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
@@ -76,19 +133,6 @@ def lowest_hashes(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
         sizes = sum(lengths_of(column) for column in rows.columns if pa.types.is_large_string(column.type))
         lowest = rows.filter(np.cumsum(sizes) - sizes < SCORED_BYTES)
     return lowest
-
-
-def rows_checksum(rows: pa.RecordBatch) -> str:
-    return value_checksum(rows.to_pydict())
-
-
-def predicted_texts(rows: pa.RecordBatch) -> list[str]:
-    """What a model has to write: the text, or a chat's answers."""
-    if MESSAGES not in rows.schema.names:
-        return rows["text"].to_pylist()
-    roles, contents, lengths = turns_of(rows[MESSAGES])
-    answers = pc.if_else(pc.equal(roles, "assistant"), pc.utf8_trim_whitespace(contents), "").to_pylist()
-    return ["".join(answers[stop - length : stop]) for stop, length in zip(lengths.cumsum(), lengths, strict=True)]
 
 
 def _passages(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:

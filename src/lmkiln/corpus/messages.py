@@ -29,9 +29,11 @@ def system_messages(chats: pa.Array) -> pa.Array:
     return _contents(chats, of_system=True)
 
 
-def answers(chats: pa.Array) -> pa.Array:
-    """What a model has to write."""
-    roles, contents, lengths = turns_of(chats)
+def predicted_texts(rows: pa.RecordBatch) -> pa.Array:
+    """What a model has to write: the text, or a chat's answers."""
+    if MESSAGES not in rows.schema.names:
+        return rows["text"]
+    roles, contents, lengths = turns_of(rows[MESSAGES])
     chosen = as_numpy(pc.equal(roles, "assistant"))
     return _joined(pc.utf8_trim_whitespace(contents.filter(chosen)), count_by_chat(chosen, lengths), "")
 

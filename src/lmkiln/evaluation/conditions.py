@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.batching.examples import Example, Examples, cut_to_context
+from lmkiln.batching.examples import Example, cut_to_context
 from lmkiln.corpus.level_swaps import LevelSwap
 
 # The rows are scored in groups, whose spread tells a gain from chance.
@@ -16,17 +16,17 @@ MOST_OTHER_LEVELS = 3
 
 
 def judge_conditions(
-    swaps: Iterable[LevelSwap], summed_losses: Callable[[Sequence[Examples]], list[float]], context_length: int
+    swaps: Iterable[LevelSwap], summed_losses: Callable[[Sequence[Sequence[Example]]], np.ndarray], context_length: int
 ) -> dict[str, dict[str, Any]]:
-    known: dict[tuple[bytes, bytes], float] = {}
+    known: dict[bytes, np.ndarray] = {}
 
     def losses_and_tokens(groups: list[list[Example]]) -> np.ndarray:
         """Under their true levels the rows are the same for every condition, and are scored once."""
-        cut = [Examples.of([cut_to_context(example, context_length) for example in group]) for group in groups]
-        keys = [(examples.inputs.tobytes(), examples.targets.tobytes()) for examples in cut]
+        cut = [[cut_to_context(example, context_length) for example in group] for group in groups]
+        keys = [b"".join(ids.tobytes() for ids, _ in group) for group in cut]
         new = {key: examples for key, examples in zip(keys, cut, strict=True) if key not in known}
-        known.update(zip(new, summed_losses(list(new.values())), strict=True))
-        return np.array([[known[key] for key in keys], [max(examples.supervised, 1) for examples in cut]])
+        known.update(zip(new, summed_losses(list(new.values())).T, strict=True))
+        return np.maximum([known[key] for key in keys], [0, 1]).T
 
     return {swap.name: _judge(*losses_and_tokens(_groups(swap))) for swap in swaps if len(swap.levels) > 1}
 

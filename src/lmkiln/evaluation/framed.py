@@ -1,53 +1,36 @@
 """Held-out rows as one model sees them: in its template, its tokens and its context."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from lmkiln.batching.examples import Example, Examples
+from lmkiln.batching.examples import Example
 from lmkiln.corpus.arrays import as_numpy
 from lmkiln.corpus.examples import encode_examples
 from lmkiln.corpus.framing import Framing, opening_id
-from lmkiln.corpus.held_out import predicted_texts
-from lmkiln.corpus.messages import MESSAGES
+from lmkiln.corpus.messages import MESSAGES, predicted_texts
 from lmkiln.evaluation.holdout import windows
 from lmkiln.tokenizer.encoder import Encoder
 
-# Each is about one forward pass, and their spread tells a difference from chance.
-MOST_BLOCKS = 16
 
+def framed_rows(
+    rows: pa.RecordBatch, encoder: Encoder, framing: Framing, context_length: int
+) -> tuple[list[list[Example]], list[int]]:
+    """Each row's windows, and the bytes that its tokens do not give back.
 
-@dataclass(frozen=True)
-class Block:
-    examples: Examples
-    lost_bytes: int
-    """Of the text, those that its tokens do not give back."""
-
-
-def block_starts(rows: pa.RecordBatch) -> np.ndarray:
-    """The rows are in the order of their hashes. Copies of one text are one observation, and so stay together."""
-    _, firsts = np.unique(as_numpy(rows["hash"]), return_index=True)
-    return np.array([some[0] for some in np.array_split(firsts, min(MOST_BLOCKS, len(firsts)))])
-
-
-def framed_blocks(rows: pa.RecordBatch, encoder: Encoder, framing: Framing, context_length: int) -> list[Block]:
-    """Every token is predicted once whatever the context, so that a short one cannot win by being asked less."""
+    Every token is predicted once whatever the context, so that a short one cannot win by being asked less.
+    """
     framing = replace(framing, is_chat=MESSAGES in rows.schema.names)
     encoded = encode_examples(rows, np.arange(len(rows)), encoder, framing)
     examples = encoded.each()
+    in_text = np.split(encoded.in_text(), encoded.offsets[1:-1])
+    texts = [ids[marks] for (ids, _), marks in zip(examples, in_text, strict=True)]
     if framing.template and not framing.is_chat:
         examples = list(map(_ended_if, examples, as_numpy(rows["closes"])))
-    in_text = np.split(encoded.in_text(), encoded.offsets[1:-1])
-    texts = (ids[marks] for (ids, _), marks in zip(encoded.each(), in_text, strict=True))
-    lost = [_lost_bytes(text, ids, encoder) for text, ids in zip(predicted_texts(rows), texts, strict=True)]
-    cut = [list(windows(*example, opening_id(encoder), context_length)) for example in examples]
-    return [
-        Block(Examples.of([window for some in cut[start:stop] for window in some]), sum(lost[start:stop]))
-        for start, stop in pairwise([*block_starts(rows), len(rows)])
-    ]
+    lost = [_lost_bytes(text, ids, encoder) for text, ids in zip(predicted_texts(rows).to_pylist(), texts, strict=True)]
+    return [list(windows(*example, opening_id(encoder), context_length)) for example in examples], lost
 
 
 def _ended_if(example: Example, closes: bool) -> Example:

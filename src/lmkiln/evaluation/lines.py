@@ -11,6 +11,11 @@ def bits_line(scores: dict[str, Any]) -> str:
     return f"{scores['holdout_bits_per_byte']:.4f} bits per byte{lost}"
 
 
+def score_line(metrics: dict[str, Any]) -> str:
+    base = f", where its base has {metrics['base_bits_per_byte']:.4f}" if metrics.get("base_bits_per_byte") else ""
+    return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte{base}"
+
+
 def sample_line(sample: dict[str, Any]) -> str:
     conditions = " ".join(f"{name}={level}" for name, level in sample["conditions"].items())
     return (

@@ -1,13 +1,14 @@
 """A few held-out texts and their loss, by which any later copy of a model shows that it is the one evaluated."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from lmkiln.batching.examples import Examples
+    import pyarrow as pa
+
+    from lmkiln.evaluation.scoring import Scorer
 
 REFERENCE_FILE = "reference.json"
 TEXTS = 8
@@ -30,7 +31,7 @@ class Reference:
         return cls(**json.loads(path.read_bytes()))
 
 
-def write_reference(model: Path, held_out: "Examples", summed_loss: Callable[["Examples"], float], out: Path) -> None:
+def write_reference(model: Path, held_out: "pa.RecordBatch", scorer: "Scorer", out: Path) -> None:
     """It keeps texts and not ids, so that it vouches for the tokenizer too."""
     import numpy as np
     from tokenizers import Tokenizer
@@ -38,10 +39,11 @@ def write_reference(model: Path, held_out: "Examples", summed_loss: Callable[["E
     from lmkiln.batching.examples import Examples
     from lmkiln.tokenizer.definition import TOKENIZER_FILE
 
-    tokenizer, inputs = Tokenizer.from_file(str(model / TOKENIZER_FILE)), held_out[:TEXTS].inputs[:, :MOST_TOKENS]
+    tokenizer, (windows, _) = Tokenizer.from_file(str(model / TOKENIZER_FILE)), scorer.framed(held_out[:TEXTS])
+    inputs = Examples.of([window for some in windows for window in some][:TEXTS]).inputs[:, :MOST_TOKENS]
     texts = (PLAIN_SENTENCE, *(tokenizer.decode(row[row >= 0].tolist(), skip_special_tokens=False) for row in inputs))
     most_tokens = inputs.shape[1] + 1
     rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most_tokens] for text in texts)
-    examples = Examples.of([(np.array(ids), np.arange(len(ids)) > 0) for ids in rows if len(ids) > 1])
-    reference = Reference(texts, most_tokens, summed_loss(examples) / examples.supervised)
+    loss, tokens = scorer.summed_losses([[(np.array(ids), np.arange(len(ids)) > 0) for ids in rows if len(ids) > 1]])
+    reference = Reference(texts, most_tokens, float(loss[0] / tokens[0]))
     (out / REFERENCE_FILE).write_text(json.dumps(asdict(reference)))

@@ -6,42 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from lmkiln.errors import KilnError
+
 # What it costs to spell a byte out. With this charge, a lossy tokenizer's bits restore the whole text like any other's.
 BITS_PER_LOST_BYTE = 8
 CONFIDENCE = 0.95
 # One has no spread to tell chance by.
 FEWEST_TEXTS = 2
+MOST_BLOCKS = 16
+# Of one row. Lost bytes are those that its tokens do not give back.
+SCORE = np.dtype([("nats", "<f8"), ("tokens", "<i8"), ("lost_bytes", "<i8")])
 
 
-class NotComparable(Exception):
+class NotComparable(KilnError):
     """Its message says why, to follow a colon."""
 
 
-@dataclass(frozen=True)
-class Scores:
-    """The lists have a value for each block of the text."""
+def bits_of(scores: np.ndarray) -> np.ndarray:
+    return scores["nats"] / math.log(2) + BITS_PER_LOST_BYTE * scores["lost_bytes"]
 
-    nats: list[float]
-    lost_bytes: list[int]
-    sizes: list[int]
-    tokens: int
 
-    @property
-    def bits(self) -> np.ndarray:
-        return np.array(self.nats) / math.log(2) + BITS_PER_LOST_BYTE * np.array(self.lost_bytes)
-
-    @property
-    def bits_per_byte(self) -> float:
-        return float(self.bits.sum() / sum(self.sizes))
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "holdout_loss": sum(self.nats) / max(self.tokens, 1),
-            "holdout_bits_per_byte": self.bits_per_byte,
-            "scored_tokens": self.tokens,
-            "scored_bytes": sum(self.sizes),
-            "lost_bytes": sum(self.lost_bytes),
-        }
+def summarize_scores(scores: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
+    return {
+        "holdout_loss": float(scores["nats"].sum() / max(scores["tokens"].sum(), 1)),
+        "holdout_bits_per_byte": float(bits_of(scores).sum() / sizes.sum()),
+        "scored_tokens": int(scores["tokens"].sum()),
+        "scored_bytes": int(sizes.sum()),
+        "lost_bytes": int(scores["lost_bytes"].sum()),
+    }
 
 
 @dataclass(frozen=True)
@@ -55,18 +47,31 @@ class Comparison:
     scored_bytes: int
 
     @property
-    def difference(self) -> float:
-        return self.candidate - self.champion
+    def excess(self) -> float:
+        """By what share the candidate is worse."""
+        return self.candidate / self.champion - 1
+
+    def __str__(self) -> str:
+        scores = (
+            f"{self.candidate:.4f} bits per byte against {self.champion:.4f} on {self.scored_bytes:,} held-out bytes"
+        )
+        interval = f" ({CONFIDENCE:.0%} interval {self.low:+.4f} to {self.high:+.4f})" * math.isfinite(self.low)
+        return f"{scores}, a difference of {self.candidate - self.champion:+.4f}{interval}"
 
 
-def compare(candidate: Scores, champion: Scores) -> Comparison:
-    """Paired by block, so how hard a text is cancels out. Student's interval, with the jackknife's error."""
+def compare(candidate: np.ndarray, champion: np.ndarray, sizes: np.ndarray, hashes: np.ndarray) -> Comparison:
+    """From each row's bits. Paired, so a text's difficulty cancels. Student's interval, with the jackknife's error."""
     from scipy.special import stdtrit
 
-    sizes, differences = np.array(candidate.sizes), candidate.bits - champion.bits
-    mean, count = float(differences.sum() / sizes.sum()), len(sizes)
-    # Among a few blocks, the residuals' own spread is too small: a long block draws the mean to itself.
-    without_each = (differences.sum() - differences) / (sizes.sum() - sizes)
-    error = np.std(without_each) * math.sqrt(count - 1)
-    margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
-    return Comparison(candidate.bits_per_byte, champion.bits_per_byte, mean - margin, mean + margin, int(sizes.sum()))
+    # Copies of one text are one observation, and so lie in one block.
+    distinct, ranks = np.unique(hashes, return_inverse=True)
+    count, total, margin = min(MOST_BLOCKS, len(distinct)), int(sizes.sum()), math.inf
+    differences, sizes = (np.bincount(ranks % count, values) for values in (candidate - champion, sizes))
+    if count >= FEWEST_TEXTS:
+        # Among a few blocks, the residuals' own spread is too small: a long block draws the mean to itself.
+        error = np.std((differences.sum() - differences) / (total - sizes)) * math.sqrt(count - 1)
+        margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
+    mean = float(differences.sum() / total)
+    return Comparison(
+        float(candidate.sum() / total), float(champion.sum() / total), mean - margin, mean + margin, total
+    )

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from lmkiln.evaluation.lines import condition_line, evenly_spread, sample_line
+from lmkiln.evaluation.lines import condition_line, evenly_spread, sample_line, score_line
 from lmkiln.printable import printable
 from lmkiln.wording import counted
 
@@ -20,13 +20,13 @@ def summary_text(summary: Summary) -> str:
         f"MLflow: {summary['mlflow_url']}",
         *([f"Hub:    {sent['url']}"] if (sent := summary["published"]) else []),
     ]
-    if summary["outcome"] == "unchanged":
+    if summary["outcome"] in ("unchanged", "held"):
         return "\n".join([verdict_line(summary), *links])
     metrics, shown = summary["metrics"], evenly_spread(summary["samples"], SAMPLES_SHOWN)
     lines = [
         "Samples:",
         *(f"  {printable(sample_line(sample)[:SAMPLE_CHARACTERS])}" for sample in shown),
-        f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte",
+        score_line(metrics),
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         verdict_line(summary),
         f"Model:  {summary['model_dir']}",
@@ -41,8 +41,11 @@ def verdict_line(summary: Summary) -> str:
     standing = f" The champion is version {champion}." if champion else ""
     if outcome == "unchanged":
         return f"Unchanged: this data and this recipe have had their verdict.{standing}"
+    if outcome == "held":
+        return printable(f"Held: {summary['verdict']}{standing} If that is meant, run `lmkiln train` once.")
     is_as_judged = summary["promoted"] == (outcome == "promoted")
-    return f"Version {summary['model_version']} was {outcome}. {summary['verdict']}{'' if is_as_judged else standing}"
+    verdict = printable(summary["verdict"])
+    return f"Version {summary['model_version']} was {outcome}. {verdict}{'' if is_as_judged else standing}"
 
 
 def _generate_command(summary: Summary) -> str:

@@ -1,10 +1,15 @@
-"""How a model is retrained."""
+"""How a model is retrained, and when a new one replaces the champion."""
 
 from typing import Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from lmkiln.recipe.section import Section
+
+
+class Gate(Section):
+    tolerance: float = Field(0.02, ge=0, lt=1)
+    """By what share of its bits per byte a candidate may be worse on any held-out text, and still be promoted."""
 
 
 class Keeping(Section):

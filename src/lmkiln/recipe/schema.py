@@ -10,7 +10,7 @@ from lmkiln.recipe.preparation import Preparation
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.publishing import Publishing
 from lmkiln.recipe.reading import Origin, Reading
-from lmkiln.recipe.retraining import Retraining
+from lmkiln.recipe.retraining import Gate, Retraining
 from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.section import Section
 from lmkiln.recipe.tokenizer import Tokenizer
@@ -36,6 +36,8 @@ class Recipe(Section):
     """The horizon, the optimizer and the devices."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How the run's samples are drawn, and the exported model's defaults."""
+    gate: Gate = Field(default_factory=Gate)
+    """When a new model replaces the champion."""
     retrain: Retraining = Field(default_factory=Retraining)
     """What retraining starts from, and what it keeps."""
     publish: Publishing = Field(default_factory=Publishing)

@@ -66,6 +66,13 @@ class Store:
         """
         return self._find_here(stage, key, fetch_parts)
 
+    def with_checksum(self, stage: str, checksum: str) -> Artifact | None:
+        """For one whose key is not known. It reads every manifest of the stage."""
+        keys = (
+            key for key in self.keys(stage) if (self.manifest(stage, key) or {"checksum": ""})["checksum"] == checksum
+        )
+        return next(filter(None, (self.find(stage, key) for key in keys)), None)
+
     def find_all(self, names: Sequence[Name]) -> list[Artifact | None]:
         return [self.find(*name) for name in names]
 

@@ -24,11 +24,11 @@ HOLDOUT_SAMPLE_BYTES = 2 * 10**6
 def imported_tokenizer(
     repo: Repo, special_tokens: list[str], pattern: str | None = None, chat_template: str | None = None
 ) -> Artifact:
-    return _imported(with_companions(repo), special_tokens, pattern, chat_template)
+    return converted_tokenizer(with_companions(repo), special_tokens, pattern, chat_template)
 
 
 @stage("import-tokenizer", version=3)
-def _imported(
+def converted_tokenizer(
     repo: Repo, special_tokens: list[str], pattern: str | None, chat_template: str | None, *, out: Path
 ) -> Counts:
     from lmkiln.tokenizer.converting import convert

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.evaluation.lines import evenly_spread, sample_line
+from lmkiln.evaluation.lines import evenly_spread, sample_line, score_line
 from lmkiln.evaluation.stage import SAMPLES_FILE
 from lmkiln.tracking.changes import Changes, Differences, changes_between
 from lmkiln.tracking.client import unless_missing
@@ -24,6 +24,7 @@ RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "data_report.md"
 PLOT_FILE = "loss.svg"
 SCORE = "holdout_bits_per_byte"
+BASE_SCORE = "base_bits_per_byte"
 SAMPLES_SHOWN = 4
 SAMPLE_CHARACTERS = 200
 VALUE_CHARACTERS = 60
@@ -64,7 +65,7 @@ def _facts(run: Run) -> str:
     origin = f"Trained by [this Prefect run]({link})." if link else ""
     if SCORE not in metrics:
         return origin
-    return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics[SCORE]:.4f} bits per byte. {origin}"
+    return f"{score_line(metrics)}. {origin}"
 
 
 def _changes(changes: Changes, champion_title: str) -> str:

@@ -8,19 +8,24 @@ from mlflow import MlflowClient
 from mlflow.entities import RunTag
 from mlflow.entities.model_registry import ModelVersion
 
-from lmkiln.evaluation.scores import CONFIDENCE, Comparison, NotComparable
+from lmkiln.evaluation.gate import Finding
+from lmkiln.evaluation.scores import NotComparable
 from lmkiln.store.opening import open_store
-from lmkiln.tracking.pedigree import WEIGHTS_TAG
-from lmkiln.tracking.registry import CHAMPION, champion_of, versions_of
+from lmkiln.tracking.lineage import add_baselines
+from lmkiln.tracking.registry import BASELINES, CHAMPION, WEIGHTS_TAG, champion_of, drop_part, versions_of
 
 OUTCOME_TAG = "lmkiln.outcome"
 VERDICT_TAG = "lmkiln.verdict"
 AGAINST_TAG = "lmkiln.against"
 OVERRIDE_TAG = "lmkiln.override"
+GATE_TAG = "lmkiln.gate"
+ROLLED_BACK_TO = "Rolled back to version"
 CROWNED_TAG = "lmkiln.has_been_champion"
 # On the registered model and by the weights, so that it outlives the version and holds for any copy of it.
 ROLLED_BACK = "lmkiln.rolled_back."
 Outcome = Literal["promoted", "rejected"]
+# Holds the candidate against a champion, or with None against the model that it started from.
+Contest = Callable[[ModelVersion | None], Finding]
 
 
 @dataclass(frozen=True)
@@ -36,16 +41,25 @@ def verdict_on(client: MlflowClient, version: ModelVersion) -> Verdict | None:
     return _stored(client, version, version.tags[OUTCOME_TAG]) if OUTCOME_TAG in version.tags else None
 
 
-def judge(client: MlflowClient, candidate: ModelVersion, duel: Callable[[ModelVersion], Comparison]) -> Verdict:
+def verdict_stands(client: MlflowClient, version: ModelVersion, gate: str) -> bool:
+    """It is the champion, or was rolled back, or lost to the present champion at this same `gate`."""
+    champion = _number(champion_of(client, version.name))
+    if champion == _number(version) or _rollback_tag(version) in client.get_registered_model(version.name).tags:
+        return True
+    judged = [version.tags.get(tag, "") for tag in (OUTCOME_TAG, AGAINST_TAG, GATE_TAG)]
+    return judged == ["rejected", champion, gate]
+
+
+def judge(client: MlflowClient, candidate: ModelVersion, contest: Contest) -> Verdict:
     """Promote it if it has earned that. Its outcome is written last, so a run that is killed here judges again."""
     champion = champion_of(client, candidate.name)
     if champion and champion.version == candidate.version:
         verdict = _stored(client, candidate, "promoted")
     else:
-        verdict = _decide(client, candidate, champion, duel)
+        verdict = _decide(client, candidate, champion, contest)
         # Scoring takes a while, and another machine or MLflow's own pages may have moved the alias meanwhile.
         if _number(champion_of(client, candidate.name)) != _number(champion):
-            return judge(client, candidate, duel)
+            return judge(client, candidate, contest)
         _tag(client, candidate, {VERDICT_TAG: verdict.reason, AGAINST_TAG: _number(champion)})
         if verdict.outcome == "promoted":
             _crown(client, candidate, champion)
@@ -61,6 +75,8 @@ def promote(client: MlflowClient, chosen: ModelVersion) -> list[int]:
             _mark_as_champion(client, champion)
             rolled_back = _note_rollbacks(client, chosen)
             client.delete_registered_model_tag(chosen.name, _rollback_tag(chosen))
+            # The count of small losses starts again.
+            drop_part(client, chosen, BASELINES)
             _crown(client, chosen, None)
             instead = f", in place of version {champion.version}" if champion else ""
             _tag(client, chosen, {OVERRIDE_TAG: f"Promoted by hand{instead}."})
@@ -71,7 +87,7 @@ def _decide(
     client: MlflowClient,
     candidate: ModelVersion,
     champion: ModelVersion | None,
-    duel: Callable[[ModelVersion], Comparison],
+    contest: Contest,
 ) -> Verdict:
     if champion:
         # The alias may have been moved back in MLflow's own pages.
@@ -79,25 +95,17 @@ def _decide(
     by_hand = f"`lmkiln promote {candidate.name} {candidate.version}` overrides this."
     if twin := client.get_registered_model(candidate.name).tags.get(_rollback_tag(candidate)):
         return Verdict("rejected", f"It has the weights of version {twin}, which was rolled back. {by_hand}", champion)
-    if not champion:
-        return Verdict("promoted", "There was no champion.", None)
-    if champion.tags.get(WEIGHTS_TAG) == candidate.tags[WEIGHTS_TAG]:
+    if champion and champion.tags.get(WEIGHTS_TAG) == candidate.tags[WEIGHTS_TAG]:
         return Verdict("rejected", f"It has the same weights as version {champion.version}. {by_hand}", champion)
     try:
-        return _by_scores(duel(champion), champion)
+        finding = contest(champion)
     except NotComparable as obstacle:
-        reason = f"It cannot be compared with version {champion.version}: {obstacle}. {by_hand}"
-        return Verdict("rejected", reason, champion)
-
-
-def _by_scores(scores: Comparison, champion: ModelVersion) -> Verdict:
-    finding = "Better" if scores.high < 0 else "Worse" if scores.low > 0 else "Not clearly better"
-    reason = (
-        f"{finding} than version {champion.version}: {scores.candidate:.4f} bits per byte against "
-        f"{scores.champion:.4f} on {scores.scored_bytes:,} held-out bytes, a difference of {scores.difference:+.4f} "
-        f"({CONFIDENCE:.0%} interval {scores.low:+.4f} to {scores.high:+.4f})."
-    )
-    return Verdict("promoted" if scores.high < 0 else "rejected", reason, champion)
+        finding = Finding(False, f"It cannot be compared with version {_number(champion)}: {obstacle}.")
+    if finding.baselines:
+        add_baselines(client, candidate, list(finding.baselines))
+    if finding.wins:
+        return Verdict("promoted", finding.reason, champion)
+    return Verdict("rejected", f"{finding.reason} {by_hand}", champion)
 
 
 def _note_rollbacks(client: MlflowClient, champion: ModelVersion, but: ModelVersion | None = None) -> list[int]:
@@ -106,7 +114,7 @@ def _note_rollbacks(client: MlflowClient, champion: ModelVersion, but: ModelVers
     for version in versions_of(client, champion.name, f"tags.`{CROWNED_TAG}` = 'true'"):
         is_later = int(version.version) > int(champion.version) and not (but and but.version == version.version)
         if is_later and _rollback_tag(version) not in {*marks, _rollback_tag(champion)}:
-            _tag(client, version, {OVERRIDE_TAG: f"Rolled back to version {champion.version}."})
+            _tag(client, version, {OVERRIDE_TAG: f"{ROLLED_BACK_TO} {champion.version}."})
             client.set_registered_model_tag(champion.name, _rollback_tag(version), str(version.version))
             noted.append(int(version.version))
     return noted

@@ -41,13 +41,11 @@ def release_of(client: MlflowClient, version: ModelVersion) -> Release:
     model = replace(resolve_repo(str(model_folder(client, version))), name=f"{version.name}@{version.version}")
     metrics = client.get_run(version.run_id).data.metrics
     with TemporaryDirectory() as scratch:
-        recipe, reference = (
-            Path(client.download_artifacts(version.run_id, name, scratch)) for name in (RECIPE_FILE, REFERENCE_FILE)
-        )
-        return Release(
-            model,
-            int(version.version),
-            parse_yaml(recipe.read_bytes(), f"The recipe of {model.name}"),
-            {name: metrics[name] for name in SCORE_NAMES},
-            Reference.read(reference),
-        )
+        saved = Path(client.download_artifacts(version.run_id, RECIPE_FILE, scratch)).read_bytes()
+    recipe, scores = parse_yaml(saved, f"The recipe of {model.name}"), {name: metrics[name] for name in SCORE_NAMES}
+    return Release(model, int(version.version), recipe, scores, reference_of(client, version))
+
+
+def reference_of(client: MlflowClient, version: ModelVersion) -> Reference:
+    with TemporaryDirectory() as scratch:
+        return Reference.read(Path(client.download_artifacts(version.run_id, REFERENCE_FILE, scratch)))

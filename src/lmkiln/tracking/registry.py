@@ -1,6 +1,7 @@
 """Registered models: their versions, and which of them is the champion."""
 
-from collections.abc import Callable
+import logging
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,14 +14,23 @@ from mlflow.exceptions import MlflowException
 
 from lmkiln.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.checksums import file_checksums, named_checksums, value_checksum
 from lmkiln.store.keys import Unhashed
+from lmkiln.store.manifests import content_checksum
+from lmkiln.store.opening import open_store
 from lmkiln.store.stage import stage
 from lmkiln.tracking.client import all_pages, unless_missing
 from lmkiln.wording import listed
 
+log = logging.getLogger(__name__)
+
 CHAMPION = "champion"
 CHECKSUM_TAG = "lmkiln.checksum"
 MODEL_ID_TAG = "lmkiln.model_id"
+WEIGHTS_TAG = "lmkiln.weights"
+# The folders of a version, and the stage whose artifact each is a copy of.
+MODEL, LINEAGE, DATA, BASELINES = "model", "lmkiln", "data", "baselines"
+STAGE_OF = {MODEL: "export", LINEAGE: "lineage", DATA: "data-record", BASELINES: "baselines"}
 
 
 def find_registered(client: MlflowClient, name: str) -> RegisteredModel | None:
@@ -28,8 +38,9 @@ def find_registered(client: MlflowClient, name: str) -> RegisteredModel | None:
 
 
 def find_version(client: MlflowClient, name: str, model: Artifact, run_id: str) -> ModelVersion | None:
-    query = f"name = '{name}' AND run_id = '{run_id}' AND tags.`{CHECKSUM_TAG}` = '{model.checksum}'"
-    return next(iter(client.search_model_versions(query, max_results=1)), None)
+    """The latest, since a model is entered again for each champion that it meets."""
+    found = versions_of(client, name, f"run_id = '{run_id}' AND tags.`{CHECKSUM_TAG}` = '{model.checksum}'")
+    return found[-1] if found else None
 
 
 def champion_of(client: MlflowClient, name: str) -> ModelVersion | None:
@@ -44,30 +55,56 @@ def versions_of(client: MlflowClient, name: str, condition: str = "") -> list[Mo
 
 
 def add_version(
-    client: MlflowClient, name: str, run: Run, model: Artifact, tags: dict[str, str], add_files: Callable[[Path], None]
+    client: MlflowClient, name: str, run: Run, parts: dict[str, Artifact], tags: dict[str, str]
 ) -> ModelVersion:
-    """The model is copied, so pruning the store never breaks it. `add_files` is given the folder around it."""
+    """The parts are copied, so pruning the store never breaks it."""
     run_id = run.info.run_id
     logged = client.create_logged_model(run.info.experiment_id, name="model", source_run_id=run_id)
     with TemporaryDirectory() as scratch:
-        _save_flavored(model.path, Path(scratch))
-        add_files(Path(scratch))
+        for part, artifact in parts.items():
+            _lay_out(part, artifact, Path(scratch))
         client.log_model_artifacts(logged.model_id, scratch)
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     _ensure_registered(client, name)
-    tags = tags | {CHECKSUM_TAG: model.checksum, MODEL_ID_TAG: logged.model_id}
+    tags = tags | {_checksum_tag(part): artifact.checksum for part, artifact in parts.items()}
+    tags |= {WEIGHTS_TAG: weights_checksum(parts[MODEL].path), MODEL_ID_TAG: logged.model_id}
     return client.create_model_version(name, logged.artifact_location, run_id, tags, model_id=logged.model_id)
+
+
+def add_part(client: MlflowClient, chosen: ModelVersion, part: str, artifact: Artifact) -> None:
+    with TemporaryDirectory() as scratch:
+        _lay_out(part, artifact, Path(scratch))
+        _files_of(client, chosen).log_artifacts(scratch)
+    client.set_model_version_tag(chosen.name, chosen.version, _checksum_tag(part), artifact.checksum)
+
+
+def has_part(chosen: ModelVersion, part: str) -> bool:
+    return _checksum_tag(part) in chosen.tags
+
+
+def drop_part(client: MlflowClient, chosen: ModelVersion, part: str) -> None:
+    if has_part(chosen, part):
+        client.delete_model_version_tag(chosen.name, chosen.version, _checksum_tag(part))
+
+
+def stored_copy(chosen: ModelVersion, part: str) -> Artifact | None:
+    return (
+        open_store().with_checksum(STAGE_OF[part], chosen.tags[_checksum_tag(part)]) if has_part(chosen, part) else None
+    )
+
+
+def weights_checksum(model: Path) -> str:
+    """The same whatever the sampling defaults, and wherever the folder was copied."""
+    return value_checksum(file_checksums(sorted(model.glob("model*.safetensors"))))[:32]
 
 
 def remove_version(client: MlflowClient, chosen: ModelVersion) -> None:
     """MLflow only marks what it deletes, and would keep the files."""
-    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-    place = client.get_model_version_download_uri(chosen.name, chosen.version)
+    files = _files_of(client, chosen)
     # The version first, so that none is ever left without its files.
     client.delete_model_version(chosen.name, chosen.version)
-    get_artifact_repository(place, tracking_uri=client.tracking_uri).delete_artifacts()
+    files.delete_artifacts()
     client.delete_logged_model(chosen.tags[MODEL_ID_TAG])
 
 
@@ -85,7 +122,7 @@ def named_version(client: MlflowClient, name: str, label: str) -> ModelVersion:
 
 def model_folder(client: MlflowClient, chosen: ModelVersion) -> Path:
     """The exported folder inside MLflow's own wrapping."""
-    return version_folder(client, chosen, "model")
+    return version_folder(client, chosen, MODEL)
 
 
 def version_folder(client: MlflowClient, chosen: ModelVersion, part: str) -> Path:
@@ -93,11 +130,63 @@ def version_folder(client: MlflowClient, chosen: ModelVersion, part: str) -> Pat
     from mlflow.artifacts import download_artifacts
     from mlflow.utils.uri import is_local_uri
 
+    restore_if_lost(client, chosen, part)
     place = f"{client.get_model_version_download_uri(chosen.name, chosen.version)}/{part}"
     if is_local_uri(place, is_tracking_or_registry_uri=False):
         return Path(download_artifacts(artifact_uri=place, tracking_uri=client.tracking_uri))
     identity = [chosen.name, str(chosen.version), chosen.creation_timestamp, part]
     return _fetched(identity, Unhashed((place, client.tracking_uri))).path / part
+
+
+def restore_if_lost(client: MlflowClient, chosen: ModelVersion, part: str) -> None:
+    if not has_part(chosen, part) or _is_whole(_files_of(client, chosen), chosen, part):
+        return
+    lost = f"MLflow's artifacts have lost files of {chosen.name} version {chosen.version}, in its folder {part}"
+    if not (kept := stored_copy(chosen, part)):
+        raise KilnError(
+            f"{lost}, and the store no longer has them.\n"
+            f"Restore {chosen.source}, or choose another champion with `lmkiln promote {chosen.name} VERSION`."
+        )
+    add_part(client, chosen, part, kept)
+    log.warning("%s. They are restored from the store.", lost)
+
+
+def _is_whole(files: Any, chosen: ModelVersion, part: str) -> bool:
+    """On this machine by their checksums. Elsewhere by their names, since reading them would take long."""
+    from mlflow.utils.file_utils import local_file_uri_to_path
+    from mlflow.utils.uri import is_local_uri
+
+    if not is_local_uri(files.artifact_uri, is_tracking_or_registry_uri=False):
+        names = [file.path for file in files.list_artifacts(part)]
+        return any(name.endswith(".safetensors") for name in names) if part == MODEL else bool(names)
+    folder = Path(local_file_uri_to_path(files.artifact_uri), part)
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
+    if content_checksum(found := named_checksums(folder, names), ()) == chosen.tags[_checksum_tag(part)]:
+        return True
+    # Someone may have added a file.
+    if kept := stored_copy(chosen, part):
+        own = [path.relative_to(kept.path).as_posix() for path in kept.path.rglob("*") if path.is_file()]
+        return named_checksums(kept.path, own).items() <= found.items()
+    return part == MODEL and weights_checksum(folder) == chosen.tags[WEIGHTS_TAG] and "config.json" in found
+
+
+def _checksum_tag(part: str) -> str:
+    return CHECKSUM_TAG if part == MODEL else f"{CHECKSUM_TAG}.{part}"
+
+
+def _files_of(client: MlflowClient, chosen: ModelVersion) -> Any:
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    place = client.get_model_version_download_uri(chosen.name, chosen.version)
+    return get_artifact_repository(place, tracking_uri=client.tracking_uri)
+
+
+def _lay_out(part: str, artifact: Artifact, target: Path) -> None:
+    """The model goes first, since MLflow wants an empty folder for it."""
+    if part == MODEL:
+        _save_flavored(artifact.path, target)
+    else:
+        shutil.copytree(artifact.path, target / part)
 
 
 @stage("registered-model", version=1)

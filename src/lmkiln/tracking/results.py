@@ -10,7 +10,7 @@ from lmkiln.evaluation.stage import read_samples
 from lmkiln.store.artifact import Artifact
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import connection
-from lmkiln.tracking.description import PLOT_FILE, SCORE, write_description
+from lmkiln.tracking.description import BASE_SCORE, PLOT_FILE, SCORE, write_description
 from lmkiln.tracking.loss_plot import loss_plot
 from lmkiln.tracking.notes import headline
 from lmkiln.tracking.registry import champion_of
@@ -29,12 +29,13 @@ def log_start(claim: Claim, description: RunDescription) -> Run:
         return client.get_run(run.info.run_id)
 
 
-def log_evaluation(name: str, run: Run, weights: Artifact, evaluation: Artifact) -> None:
+def log_evaluation(name: str, run: Run, weights: Artifact, evaluation: Artifact, base_score: float | None) -> None:
     if run.data.tags.get(EVALUATION_TAG) == evaluation.key:
         return
     run_id, now = run.info.run_id, int(time.time() * 1000)
     values = {score: evaluation.counts[score] for score in ("holdout_loss", SCORE)}
     values["train_seconds"] = weights.counts["train_seconds"]
+    values |= {BASE_SCORE: base_score} if base_score else {}
     new = {key: value for key, value in values.items() if run.data.metrics.get(key) != value}
     with connection() as client:
         client.log_batch(run_id, [Metric(key, value, now, weights.counts["best_step"]) for key, value in new.items()])

@@ -1,0 +1,91 @@
+"""What a version keeps of its data, so that it can be defended when the source has changed. It is never published."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.corpus.arrays import as_numpy
+from lmkiln.corpus.fingerprints import Fingerprint
+from lmkiln.corpus.held_out import SAMPLE_FILE, read_rows, write_rows
+from lmkiln.corpus.rereading import Corpus
+from lmkiln.errors import KilnError
+from lmkiln.store.artifact import Counts
+from lmkiln.store.checksums import value_checksum
+from lmkiln.store.stage import stage
+
+RECORD_FORMAT = 1
+RECORD_FILE = "record.json"
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    trained: Fingerprint
+    """With what its ancestors trained on."""
+    held_out: Fingerprint
+    sample: pa.RecordBatch
+    """Of its holdout."""
+    text_bytes: int
+    files: dict[str, str]
+    """Each one's name and checksum."""
+    recipe: str | None
+    """A checksum of the settings that shape the model, where they are known."""
+
+    @classmethod
+    def of(cls, corpus: Corpus, sample: pa.RecordBatch, ancestors: Fingerprint, recipe: str | None) -> Self:
+        sides = corpus.held_out.fingerprints
+        return cls(sides["train"] | ancestors, sides["holdout"], sample, corpus.text_bytes, corpus.files, recipe)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        facts = json.loads((folder / RECORD_FILE).read_bytes())
+        if facts.pop("format") > RECORD_FORMAT:
+            raise KilnError(f"{folder} was written by a newer lmkiln. Upgrade to read it.")
+        fingerprints = (Fingerprint.read(folder / f"{side}.npz") for side in ("train", "holdout"))
+        return cls(next(fingerprints), next(fingerprints), read_rows(folder / SAMPLE_FILE), **facts)
+
+    @property
+    def checksum(self) -> str:
+        facts = [self.trained.checksum, self.held_out.checksum, self.text_bytes, self.files, self.recipe]
+        return value_checksum([*facts, self.sample.to_pydict()])
+
+
+@stage("data-record", RECORD_FORMAT)
+def stored_record(record: DataRecord, *, out: Path) -> Counts:
+    record.trained.save(out / "train.npz")
+    record.held_out.save(out / "holdout.npz")
+    write_rows(record.sample, out / SAMPLE_FILE)
+    facts = {"format": RECORD_FORMAT, "text_bytes": record.text_bytes, "files": record.files, "recipe": record.recipe}
+    (out / RECORD_FILE).write_text(json.dumps(facts))
+    return {}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """An earlier champion's held-out rows, and its bits on each."""
+
+    version: int
+    rows: pa.RecordBatch
+    bits: np.ndarray
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        rows = read_rows(path)
+        return cls(int(path.stem), rows.drop_columns(["bits"]), as_numpy(rows["bits"]))
+
+    def only(self, chosen: np.ndarray) -> Self:
+        return type(self)(self.version, self.rows.filter(chosen), self.bits[chosen])
+
+    @property
+    def checksum(self) -> str:
+        return value_checksum([self.version, self.rows.to_pydict(), self.bits.tolist()])
+
+
+@stage("baselines", RECORD_FORMAT)
+def stored_baselines(baselines: list[Baseline], *, out: Path) -> Counts:
+    for each in baselines:
+        write_rows(each.rows.append_column("bits", pa.array(each.bits)), out / f"{each.version}.arrow")
+    return {}

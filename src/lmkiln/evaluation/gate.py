@@ -1,0 +1,154 @@
+"""Whether a candidate should replace the champion. In doubt the champion stays.
+
+It must be better on today's holdout, or on the part of it that is new. And it must not be worse by more than the
+tolerance there, on the champion's own holdout, or on that of an earlier champion, so that small losses do not add up.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.corpus.arrays import as_numpy, lengths_of
+from lmkiln.corpus.documents import column_field
+from lmkiln.corpus.held_out import plain_rows
+from lmkiln.corpus.messages import MESSAGES
+from lmkiln.corpus.rereading import Corpus
+from lmkiln.evaluation.contender import Contender
+from lmkiln.evaluation.data_record import Baseline, DataRecord
+from lmkiln.evaluation.scores import FEWEST_TEXTS, Comparison, NotComparable, compare
+from lmkiln.evaluation.screening import junk_in, new_text
+from lmkiln.wording import listed, shortened
+
+# Raised whenever the same models on the same data may get another verdict.
+GATE_VERSION = 2
+MOST_BASELINES = 8
+# Fewer texts than this are scored in pieces, or no gain could be told from chance.
+FEW_TEXTS = 8
+PIECE = re.compile(r".{400,}?(?=\s.{200})|.{1,800}", re.DOTALL)
+# With less of a sample unseen, a small loss could not be told from chance.
+FEW_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Entrant:
+    version: int
+    model: Contender
+    record: DataRecord
+    baselines: Sequence[Baseline] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    wins: bool
+    reason: str
+    baselines: Sequence[Baseline] = ()
+    """Those that the candidate has not beaten, and that its successors must keep up with."""
+
+
+def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, tolerance: float, device: str) -> Finding:
+    whole, new, junk = _todays_text(candidate.record, champion.record, corpus)
+    own = _champions_text(candidate.record, champion.record)
+    same_recipe = champion.record.recipe in (None, candidate.record.recipe)
+    earlier = [each.only(_in_corpus(each.rows, candidate.record)) for each in champion.baselines if same_recipe]
+    earlier = [each.only(_fair_to(candidate.record, each.rows)) for each in earlier if len(each.rows)]
+
+    samples = [whole, new, own, *(each.rows for each in earlier)]
+    ours = candidate.model.bits(samples, corpus, device)
+    theirs = [*champion.model.bits(samples[:3], corpus, device), *(each.bits for each in earlier)]
+    on_whole, on_new, *on_kept = (_compare(*each, corpus) for each in zip(samples, ours, theirs, strict=True))
+    if not on_whole or not on_kept[0]:
+        what = (
+            "of its own held-out text suits this recipe's template" if on_whole else "held-out text is unseen by both"
+        )
+        raise NotComparable(f"{junk.rstrip('.')}, and nothing else can be scored" if junk else f"none {what}")
+
+    kept = zip([Baseline(champion.version, own, theirs[2]), *earlier], on_kept, strict=True)
+    unbeaten = sorted(((each, on) for each, on in kept if on and on.excess > 0), key=lambda pair: -pair[1].excess)
+    finding = _decide(champion.version, on_whole, on_new, unbeaten[:1], tolerance)
+    if finding.wins:
+        baselines = [each for each, _ in unbeaten[:MOST_BASELINES]] if same_recipe else []
+        return Finding(True, f"{finding.reason} {junk}".strip(), baselines)
+    return replace(finding, reason=f"{finding.reason} {junk or _changes(corpus, champion.record)}".strip())
+
+
+def hold_against_start(bits_per_byte: float, base: float | None, guessing: float) -> Finding:
+    """For a first version. `base` is a pretrained model's score; a new one starts out `guessing` among its tokens."""
+    start, name = (guessing, "an untrained model") if base is None else (base, "its base")
+    scores = f"{bits_per_byte:.4f} bits per byte against {start:.4f}"
+    if bits_per_byte < start:
+        return Finding(True, "There was no champion." if base is None else f"Better than {name}: {scores}.")
+    return Finding(False, f"No better than {name}: {scores}.")
+
+
+def _decide(
+    version: int, whole: Comparison, new: Comparison | None, worst: list[tuple[Baseline, Comparison]], tolerance: float
+) -> Finding:
+    if whole.excess > tolerance and whole.low > 0:
+        return Finding(False, f"Worse than version {version}: {whole}.")
+    for baseline, scores in worst:
+        if scores.excess > tolerance:
+            loss = f"by {scores.excess:.1%}, where gate.tolerance allows {tolerance:.1%}"
+            return Finding(False, f"Worse than version {baseline.version} on its own held-out text {loss}: {scores}.")
+    if whole.high < 0:
+        return Finding(True, f"Better than version {version}: {whole}.")
+    if new and new.high < 0 and whole.excess <= tolerance:
+        return Finding(True, f"Better than version {version} on the new text: {new}. On all text: {whole.excess:+.1%}.")
+    return Finding(False, f"{'Worse' if whole.low > 0 else 'Not clearly better'} than version {version}: {whole}.")
+
+
+def _todays_text(
+    candidate: DataRecord, champion: DataRecord, corpus: Corpus
+) -> tuple[pa.RecordBatch | None, pa.RecordBatch | None, str]:
+    """Held-out text that neither has seen, the new part of it, and a sentence on the junk left out of both."""
+    unseen = [candidate.trained, champion.trained]
+    whole, new = corpus.held_out.sample(*unseen), corpus.held_out.sample(*unseen, champion.held_out)
+    if not (whole and new):
+        return _in_pieces(whole), None, ""
+    rows, beside = pa.concat_batches([whole.filter(~champion.held_out.holds(whole)), new]), new_text(corpus, champion)
+    rows = rows.take(np.unique(as_numpy(rows["hash"]), return_index=True)[1])
+    others = beside.rows and beside.rows.filter(~candidate.held_out.holds(beside.rows))
+    found = junk_in(rows, others, champion.sample)
+    junk = as_numpy(rows["hash"])[np.any(list(found.values()), axis=0)]
+    fault = max(found, key=lambda fault: found[fault].sum())
+    files = listed(corpus.files_with(rows.filter(found[fault]), champion.files), 5) if len(junk) else ""
+    whole, new = (_in_pieces(some.filter(~np.isin(as_numpy(some["hash"]), junk))) for some in (whole, new))
+    return whole, new, files and f"New text that {fault} does not count: {shortened(files, 500)}."
+
+
+def _champions_text(candidate: DataRecord, champion: DataRecord) -> pa.RecordBatch:
+    """Its sample, without junk that has since been removed."""
+    rows = champion.sample
+    if (stays := _in_corpus(rows, candidate)).sum() >= FEWEST_TEXTS:
+        rows = rows.filter(stays | ~np.any(list(junk_in(rows, None, rows.filter(stays)).values()), axis=0))
+    return rows.filter(_fair_to(candidate, rows))
+
+
+def _in_corpus(rows: pa.RecordBatch, record: DataRecord) -> np.ndarray:
+    return ~(record.held_out.lacks(rows) & record.trained.lacks(rows))
+
+
+def _fair_to(candidate: DataRecord, rows: pa.RecordBatch) -> np.ndarray:
+    """Those that it has not seen. If they are few, all: a loss on text that it has seen is a loss all the more."""
+    unseen, sizes = ~candidate.trained.holds(rows), lengths_of(rows["text"])
+    return unseen | (sizes[unseen].sum() < min(FEW_BYTES, sizes.sum() / 2))
+
+
+def _in_pieces(rows: pa.RecordBatch | None) -> pa.RecordBatch | None:
+    has_prompts = rows and any(name.startswith((MESSAGES, column_field(""))) for name in rows.schema.names)
+    if not rows or has_prompts or len(rows["hash"].unique()) >= FEW_TEXTS:
+        return rows
+    return plain_rows([piece for text in rows["text"].to_pylist() for piece in PIECE.findall(text)])
+
+
+def _compare(rows: pa.RecordBatch | None, ours: np.ndarray, theirs: np.ndarray, corpus: Corpus) -> Comparison | None:
+    if not rows or not (both := ~np.isnan(ours + theirs)).any():
+        return None
+    return compare(ours[both], theirs[both], corpus.held_out.sizes(rows)[both], as_numpy(rows["hash"])[both])
+
+
+def _changes(corpus: Corpus, champion: DataRecord) -> str:
+    changed = [file.name for file in corpus.changed_files(champion.files)] if champion.files else []
+    return f"New or changed: {shortened(listed(changed, 5), 500)}." if changed else ""

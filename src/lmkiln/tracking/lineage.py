@@ -1,0 +1,103 @@
+"""What a version carries beside its model, for those that come after it. None of it is published."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
+from pydantic import BaseModel, ValidationError
+
+from lmkiln.corpus.conditions import FittedCondition
+from lmkiln.errors import KilnError
+from lmkiln.evaluation.data_record import Baseline, DataRecord, stored_baselines, stored_record
+from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.store.keys import Unhashed
+from lmkiln.store.stage import stage
+from lmkiln.tracking.client import all_pages
+from lmkiln.tracking.registry import (
+    BASELINES,
+    DATA,
+    LINEAGE,
+    WEIGHTS_TAG,
+    add_part,
+    has_part,
+    version_folder,
+    weights_checksum,
+)
+
+LINEAGE_FILE = "pedigree.json"
+
+
+class Lineage(BaseModel):
+    """What retraining may take over."""
+
+    format: Literal[1, 2] = 2
+    """Format 1 also has holdout rules, in place of a record of the data."""
+    conditions: dict[str, FittedCondition]
+    plan: dict[str, Any]
+    """How it was trained, with every default resolved."""
+    tokenizer_checksum: str
+    tokenizer_counts: dict[str, Any]
+    tokenizer_request: str
+    """The checksum of what its recipe asked for."""
+    model_request: str
+
+
+@stage("lineage", version=1)
+def stored_lineage(lineage: Lineage, tokenizer: Artifact, *, out: Path) -> Counts:
+    # The model's own copy of the tokenizer may have been adjusted for transformers.
+    shutil.copytree(tokenizer.path, out / "tokenizer")
+    (out / LINEAGE_FILE).write_text(lineage.model_dump_json(), "utf-8")
+    return {}
+
+
+def lineage_of(client: MlflowClient, version: ModelVersion) -> Lineage | None:
+    """None for a version that lmkiln did not register."""
+    if WEIGHTS_TAG not in version.tags:
+        return None
+    path = version_folder(client, version, LINEAGE) / LINEAGE_FILE
+    try:
+        return Lineage.model_validate_json(path.read_bytes())
+    except (ValidationError, FileNotFoundError):
+        raise KilnError(
+            f"The {LINEAGE_FILE} of {version.name} version {version.version} is damaged, or a newer lmkiln wrote it.\n"
+            f"Upgrade, or choose another champion with `lmkiln promote {version.name} VERSION`."
+        ) from None
+
+
+def record_of(client: MlflowClient, version: ModelVersion) -> DataRecord | None:
+    """None for a version of format 1, until it is given one."""
+    return DataRecord.read(version_folder(client, version, DATA)) if has_part(version, DATA) else None
+
+
+def add_record(client: MlflowClient, version: ModelVersion, record: DataRecord) -> None:
+    add_part(client, version, DATA, stored_record(record))
+
+
+def baselines_of(client: MlflowClient, version: ModelVersion) -> list[Baseline]:
+    files = version_folder(client, version, BASELINES).iterdir() if has_part(version, BASELINES) else ()
+    return [Baseline.read(path) for path in sorted(files) if path.suffix == ".arrow"]
+
+
+def add_baselines(client: MlflowClient, version: ModelVersion, baselines: list[Baseline]) -> None:
+    add_part(client, version, BASELINES, stored_baselines(baselines))
+
+
+def version_with_weights(client: MlflowClient, model: Path) -> ModelVersion | None:
+    """Of any name, so it is found also where a recipe names its folder as model.pretrained."""
+    return next(all_pages(client.search_model_versions, f"tags.`{WEIGHTS_TAG}` = '{weights_checksum(model)}'"), None)
+
+
+def tokenizer_of(client: MlflowClient, version: ModelVersion, lineage: Lineage) -> Artifact:
+    """It has the checksum that it had then, so the shards that it tokenized are found again."""
+    folder = version_folder(client, version, LINEAGE) / "tokenizer"
+    return replace(_restored(lineage.tokenizer_checksum, Unhashed((folder, lineage.tokenizer_counts))), cached=True)
+
+
+@stage("champion-tokenizer", version=1)
+def _restored(checksum: str, original: Unhashed[tuple[Path, Counts]], *, out: Path) -> Counts:
+    folder, counts = original.value
+    shutil.copytree(folder, out, dirs_exist_ok=True)
+    return counts
