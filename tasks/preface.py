@@ -108,7 +108,7 @@ def find_unchanged(spec: Recipe, inputs: Inputs) -> Unchanged | None:
 
 def screen(spec: Recipe, inputs: Inputs, documents: Artifact) -> Held | None:
     from lmkiln.evaluation.contender import Contender
-    from lmkiln.evaluation.screening import reason_to_hold
+    from lmkiln.evaluation.screening import Screening
     from lmkiln.tasks.records import record_for
     from lmkiln.tracking.client import connection, run_link
     from lmkiln.tracking.registry import STAGE_OF, WEIGHTS_TAG, champion_of, model_folder, stored_copy
@@ -121,7 +121,7 @@ def screen(spec: Recipe, inputs: Inputs, documents: Artifact) -> Held | None:
             stored_copy(champion, part)
         corpus = corpus_with(HeldOut(documents, spec.prompt), inputs, spec)
         model, record = Contender.exported(model_folder(client, champion)), record_for(client, champion, corpus)
-        reason = reason_to_hold(corpus, model, record, spec.train.device)
+        reason = Screening(corpus, record).reason_to_hold(model, spec.train.device)
         return Held(reason, run_link(client.get_run(champion.run_id)), int(champion.version)) if reason else None
 
 

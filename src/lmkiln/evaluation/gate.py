@@ -19,7 +19,7 @@ from lmkiln.corpus.rereading import Corpus
 from lmkiln.evaluation.contender import Contender
 from lmkiln.evaluation.data_record import Baseline, DataRecord
 from lmkiln.evaluation.scores import FEWEST_TEXTS, Comparison, NotComparable, compare
-from lmkiln.evaluation.screening import junk_in, new_text
+from lmkiln.evaluation.screening import Screening
 from lmkiln.wording import listed, shortened
 
 # Raised whenever the same models on the same data may get another verdict.
@@ -49,9 +49,17 @@ class Finding:
 
 
 def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, tolerance: float, device: str) -> Finding:
-    whole, new, junk = _todays_text(candidate.record, champion.record, corpus)
-    own = _champions_text(candidate.record, champion.record)
-    same_recipe = champion.record.recipe in (None, candidate.record.recipe)
+    screening, same_recipe = (
+        Screening(corpus, champion.record),
+        champion.record.recipe in (None, candidate.record.recipe),
+    )
+    # It may well score better, having had more steps. But junk is no reason for a new champion.
+    if screening.new and same_recipe and (junk := screening.junk_in(screening.new)).share > 0.5:
+        return Finding(
+            False, f"Most of the text that is new since version {champion.version} {screening.describe(junk)}."
+        )
+
+    (whole, new), own = _todays_text(candidate.record, screening), _champions_text(candidate.record, screening)
     earlier = [each.only(_in_corpus(each.rows, candidate.record)) for each in champion.baselines if same_recipe]
     earlier = [each.only(_fair_to(candidate.record, each.rows)) for each in earlier if len(each.rows)]
 
@@ -60,18 +68,16 @@ def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, toleranc
     theirs = [*champion.model.bits(samples[:3], corpus, device), *(each.bits for each in earlier)]
     on_whole, on_new, *on_kept = (_compare(*each, corpus) for each in zip(samples, ours, theirs, strict=True))
     if not on_whole or not on_kept[0]:
-        what = (
-            "of its own held-out text suits this recipe's template" if on_whole else "held-out text is unseen by both"
-        )
-        raise NotComparable(f"{junk.rstrip('.')}, and nothing else can be scored" if junk else f"none {what}")
+        what = "of its held-out text suits this recipe's template" if on_whole else "of the holdout is unseen by both"
+        raise NotComparable(f"none {what}")
 
     kept = zip([Baseline(champion.version, own, theirs[2]), *earlier], on_kept, strict=True)
     unbeaten = sorted(((each, on) for each, on in kept if on and on.excess > 0), key=lambda pair: -pair[1].excess)
     finding = _decide(champion.version, on_whole, on_new, unbeaten[:1], tolerance)
     if finding.wins:
         baselines = [each for each, _ in unbeaten[:MOST_BASELINES]] if same_recipe else []
-        return Finding(True, f"{finding.reason} {junk}".strip(), baselines)
-    return replace(finding, reason=f"{finding.reason} {junk or _changes(corpus, champion.record)}".strip())
+        return replace(finding, baselines=baselines)
+    return replace(finding, reason=f"{finding.reason} {_changes(corpus, champion.record)}".strip())
 
 
 def hold_against_start(bits_per_byte: float, base: float | None, guessing: float) -> Finding:
@@ -99,30 +105,22 @@ def _decide(
     return Finding(False, f"{'Worse' if whole.low > 0 else 'Not clearly better'} than version {version}: {whole}.")
 
 
-def _todays_text(
-    candidate: DataRecord, champion: DataRecord, corpus: Corpus
-) -> tuple[pa.RecordBatch | None, pa.RecordBatch | None, str]:
-    """Held-out text that neither has seen, the new part of it, and a sentence on the junk left out of both."""
-    unseen = [candidate.trained, champion.trained]
-    whole, new = corpus.held_out.sample(*unseen), corpus.held_out.sample(*unseen, champion.held_out)
-    if not (whole and new):
-        return _in_pieces(whole), None, ""
-    rows, beside = pa.concat_batches([whole.filter(~champion.held_out.holds(whole)), new]), new_text(corpus, champion)
-    rows = rows.take(np.unique(as_numpy(rows["hash"]), return_index=True)[1])
-    others = beside.rows and beside.rows.filter(~candidate.held_out.holds(beside.rows))
-    found = junk_in(rows, others, champion.sample)
-    junk = as_numpy(rows["hash"])[np.any(list(found.values()), axis=0)]
-    fault = max(found, key=lambda fault: found[fault].sum())
-    files = listed(corpus.files_with(rows.filter(found[fault]), champion.files), 5) if len(junk) else ""
-    whole, new = (_in_pieces(some.filter(~np.isin(as_numpy(some["hash"]), junk))) for some in (whole, new))
-    return whole, new, files and f"New text that {fault} does not count: {shortened(files, 500)}."
+def _todays_text(candidate: DataRecord, screening: Screening) -> list[pa.RecordBatch | None]:
+    """Held-out text that neither has seen, and the new part of it. Both without new junk."""
+    champion, samples = screening.champion, []
+    beside = screening.new and screening.new.filter(~candidate.held_out.holds(screening.new))
+    for also_unknown_to in ([], [champion.held_out]):
+        if rows := screening.corpus.held_out.sample(candidate.trained, champion.trained, *also_unknown_to):
+            rows = rows.filter(champion.held_out.holds(rows) | ~screening.junk_in(rows, beside).marks)
+        samples.append(_in_pieces(rows))
+    return samples
 
 
-def _champions_text(candidate: DataRecord, champion: DataRecord) -> pa.RecordBatch:
+def _champions_text(candidate: DataRecord, screening: Screening) -> pa.RecordBatch:
     """Its sample, without junk that has since been removed."""
-    rows = champion.sample
+    rows = screening.champion.sample
     if (stays := _in_corpus(rows, candidate)).sum() >= FEWEST_TEXTS:
-        rows = rows.filter(stays | ~np.any(list(junk_in(rows, None, rows.filter(stays)).values()), axis=0))
+        rows = rows.filter(stays | ~screening.junk_in(rows, usual=rows.filter(stays)).marks)
     return rows.filter(_fair_to(candidate, rows))
 
 

@@ -1,17 +1,20 @@
 """Looks at the text that is new since the champion, so that garbage is neither trained on unattended nor wins the gate.
 
-No kind of garbage is known by name. Text is suspect by how it compares with the champion's own held-out text.
+No kind of garbage is known by name. Text is suspect by how it compares with the champion's own.
 """
 
+import random
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from rich.filesize import decimal
 
-from lmkiln.corpus.arrays import as_numpy, join_rows, lengths_of
+from lmkiln.corpus.arrays import join_rows, lengths_of
 from lmkiln.corpus.documents import read_documents
 from lmkiln.corpus.held_out import PLACE, held_by_any, lacked, lowest_hashes
 from lmkiln.corpus.holdout import draws, scramble
@@ -19,100 +22,141 @@ from lmkiln.corpus.rereading import Corpus
 from lmkiln.evaluation.contender import Contender
 from lmkiln.evaluation.data_record import DataRecord
 from lmkiln.evaluation.scores import NotComparable
-from lmkiln.wording import listed
+from lmkiln.wording import listed, shortened
 
 MOST_LOST = 0.5
 MOST_SUSPECT = 0.1
-LOOKED_AT_BYTES = 4 << 20
+LOOKED_AT_BYTES = 2 << 20
 # What deflate can refer back to.
 CONTEXT_BYTES = 32 << 10
-# In bits per character under deflate, prose takes 3, source code 2, logs 1.2 and a repeated banner 0.5.
+# In bits per character under deflate, prose takes about 3, source code 2, and a repeated banner under 1.
 REPETITIVE_BITS = 1.6
 REPETITIVE_SHARE = 0.5
-# Of what a text's letter counts alone would take. Prose takes 0.7, and base64 or random numbers 1.
+# Of what a text's letter counts alone would take. Prose takes about 0.7, and base64 or random numbers 1.
 NOISE_SHARE = 0.95
+# A word's neighbour tells nothing in fewer words, or where the corpus knows under this share of them.
+FEWEST_WORDS, KNOWN_WORDS = 40, 0.7
+# By how much more often pairs of words are known than those of the same words shuffled. Prose has about 0.2.
+LEAST_USUAL_ORDER, ORDER_SHARE = 0.1, 0.3
 FAR_HARDER = 1.5
-REPETITIVE, NOISE, HARD = "repeats itself", "is noise", "is far harder for the champion than its own text"
 
 
 @dataclass(frozen=True)
-class NewText:
-    share: float
-    """Of the corpus."""
-    rows: pa.RecordBatch | None
-    """A sample of both sides, in which a text stands as often as its copies make it likely."""
+class Suspects:
+    rows: pa.RecordBatch
+    faults: dict[str, np.ndarray]
+    """Each in words, with the rows that have it."""
+
+    @property
+    def marks(self) -> np.ndarray:
+        return np.any(list(self.faults.values()), axis=0)
+
+    @property
+    def share(self) -> float:
+        return float(np.average(self.marks, weights=lengths_of(self.rows["text"])))
 
 
-def new_text(corpus: Corpus, champion: DataRecord) -> NewText:
-    chance, passed, old, new, sample = LOOKED_AT_BYTES / corpus.text_bytes, 0, 0, 0, None
-    for batch in read_documents(corpus.held_out.documents):
-        numbers = np.arange(passed, passed := passed + len(batch), dtype=np.uint64)
-        if len(places := np.flatnonzero(draws(numbers, 0, "screening") < chance)):
-            rows = corpus.held_out.as_scored(batch, places)
-            rows = rows.drop_columns([PLACE] * (PLACE in rows.schema.names))
-            by_place = scramble(scramble(numbers[:1] + 1) + np.arange(len(rows), dtype=np.uint64))
-            rows = rows.set_column(rows.schema.get_field_index("hash"), "hash", pa.array(by_place))
-            unknown = lacked(rows, [champion.trained, champion.held_out])
-            new += int(lengths_of(unknown["text"]).sum())
-            old += int(lengths_of(rows["text"])[held_by_any(rows, [champion.trained, champion.held_out])].sum())
-            sample = lowest_hashes(filter(None, [sample, unknown]))
-    return NewText(new / max(old + new, 1), sample)
+class Screening:
+    """A corpus beside that of the champion."""
+
+    def __init__(self, corpus: Corpus, champion: DataRecord) -> None:
+        self.corpus, self.champion = corpus, champion
+        # Of both sides. A text stands in it as often as its copies make likely.
+        self.new: pa.RecordBatch | None = None
+        self._trained: list[str] = []
+        passed, old_bytes, new_bytes = 0, 0, 0
+        for batch in read_documents(corpus.held_out.documents):
+            numbers = np.arange(passed, passed := passed + len(batch), dtype=np.uint64)
+            if len(places := np.flatnonzero(draws(numbers, 0, "screening") < LOOKED_AT_BYTES / corpus.text_bytes)):
+                rows = _hashed_by_place(corpus.held_out.as_scored(batch, places), passed)
+                new, known = lacked(rows, [champion.trained, champion.held_out]), [champion.trained, champion.held_out]
+                new_bytes += int(lengths_of(new["text"]).sum())
+                old_bytes += int(lengths_of(rows["text"])[held_by_any(rows, known)].sum())
+                self.new = lowest_hashes(filter(None, [self.new, new]))
+                self._trained += rows["text"].filter(champion.trained.holds(rows)).to_pylist()
+        self.new_share = new_bytes / max(old_bytes + new_bytes, 1)
+
+    def reason_to_hold(self, model: Contender, device: str) -> str | None:
+        """Why a run that nobody watches should not train on this corpus. `model` is the champion."""
+        before, now = self.champion.text_bytes, self.corpus.text_bytes
+        if now < MOST_LOST * before:
+            present = set(self.corpus.files.values())
+            affected = [name for name, checksum in self.champion.files.items() if checksum not in present]
+            files = listed(affected or list(self.corpus.files), 5)
+            return f"The text has shrunk from {decimal(before)} to {decimal(now)}. Changed or gone: {files}."
+        if self.new_share <= MOST_SUSPECT or not self.new:
+            return None
+        # A tenth of the corpus, or most of what is new.
+        found, most = self.junk_in(self.new), min(MOST_SUSPECT / self.new_share, 0.5)
+        if found.share <= most:
+            found.faults["is far harder for the champion than its own text"] = self._far_harder(self.new, model, device)
+        if found.share <= most:
+            return None
+        return f"About {self.new_share * found.share:.0%} of the text is new and {self.describe(found)}."
+
+    def junk_in(
+        self, rows: pa.RecordBatch, beside: pa.RecordBatch | None = None, usual: pa.RecordBatch | None = None
+    ) -> Suspects:
+        """Rows with a fault that `usual` text lacks, by default the champion's. They may repeat those `beside` them."""
+        usual = usual or self.champion.sample
+        texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())]
+        bits, characters, by_letters = _deflated(texts)[:, : len(rows)]
+        usual_bits, usual_characters, usual_by_letters = _deflated(_whole_texts(usual)).sum(axis=1)
+        order, usual_order = (
+            np.ma.masked_invalid([*map(self._order, some["text"].to_pylist())]) for some in (rows, usual)
+        )
+        has_order = usual_order.count() and usual_order.mean() > LEAST_USUAL_ORDER
+        faults = {
+            "repeats itself": bits / characters
+            < min(REPETITIVE_BITS, REPETITIVE_SHARE * usual_bits / usual_characters),
+            "is noise": (bits >= NOISE_SHARE * by_letters) & (usual_bits < NOISE_SHARE * usual_by_letters),
+            "has its words in no order": order.filled(np.inf) < (ORDER_SHARE * usual_order.mean() if has_order else -2),
+        }
+        return Suspects(rows, faults)
+
+    def describe(self, found: Suspects) -> str:
+        """The main fault, and the files that have it."""
+        fault = max(found.faults, key=lambda fault: lengths_of(found.rows["text"])[found.faults[fault]].sum())
+        files = self.corpus.files_with(found.rows.filter(found.faults[fault]), self.champion.files)
+        return f"{fault}: {shortened(listed(files, 5), 500)}"
+
+    @cached_property
+    def _words_and_pairs(self) -> tuple[set[str], set[tuple[str, str]]]:
+        words = " ".join(self._trained).lower().split()
+        return set(words), set(pairwise(words))
+
+    def _order(self, text: str) -> float:
+        """NaN where it cannot be told, as in another language."""
+        words, (known_words, known_pairs) = text.lower().split(), self._words_and_pairs
+        if len(words) < FEWEST_WORDS or sum(word in known_words for word in words) < KNOWN_WORDS * len(words):
+            return np.nan
+        orders = (words, random.Random(0).sample(words, len(words)))
+        as_written, shuffled = (sum(pair in known_pairs for pair in pairwise(order)) for order in orders)
+        return (as_written - shuffled) / len(words)
+
+    def _far_harder(self, rows: pa.RecordBatch, model: Contender, device: str) -> np.ndarray:
+        samples = [rows, self.champion.sample]
+        try:
+            bits, usual_bits = model.bits(samples, self.corpus, device)
+        except NotComparable:
+            return np.zeros(len(rows), bool)
+        sizes, usual_sizes = (np.maximum(self.corpus.held_out.sizes(some), 1) for some in samples)
+        # Short texts vary so much that the hardest of the usual ones lie far above their mean.
+        hardest = np.quantile(usual_bits / usual_sizes, 0.97, weights=usual_sizes, method="inverted_cdf")
+        return bits / sizes > max(hardest, FAR_HARDER * usual_bits.sum() / usual_sizes.sum())
 
 
-def junk_in(rows: pa.RecordBatch, beside: pa.RecordBatch | None, usual: pa.RecordBatch) -> dict[str, np.ndarray]:
-    """Which rows repeat themselves, each other or those `beside` them, and which are noise, where `usual` is not so."""
-    texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())]
-    bits, characters, by_letters = _deflated(texts)[:, : len(rows)]
-    usual_bits, usual_characters, usual_by_letters = _deflated(_whole_texts(usual)).sum(axis=1)
-    few_bits = min(REPETITIVE_BITS, REPETITIVE_SHARE * usual_bits / usual_characters)
-    is_noise = (bits >= NOISE_SHARE * by_letters) & (usual_bits < NOISE_SHARE * usual_by_letters)
-    return {REPETITIVE: bits < few_bits * characters, NOISE: is_noise}
-
-
-def reason_to_hold(corpus: Corpus, champion: Contender, record: DataRecord, device: str) -> str | None:
-    """Why a run that nobody watches should not train on this corpus."""
-    if corpus.text_bytes < MOST_LOST * record.text_bytes:
-        present = set(corpus.files.values())
-        affected = [name for name, checksum in record.files.items() if checksum not in present] or list(corpus.files)
-        change = f"from {decimal(record.text_bytes)} to {decimal(corpus.text_bytes)}"
-        return f"The text has shrunk {change}. Changed or gone: {listed(affected, 5)}."
-    new = new_text(corpus, record)
-    if new.share <= MOST_SUSPECT or not new.rows:
-        return None
-    found = junk_in(new.rows, None, record.sample)
-    sizes = lengths_of(new.rows["text"])
-
-    def suspect_share() -> float:
-        return new.share * sizes[np.any(list(found.values()), axis=0)].sum() / sizes.sum()
-
-    # That much of the corpus, or most of what is new.
-    most = min(MOST_SUSPECT, new.share / 2)
-    if suspect_share() <= most:
-        found[HARD] = _far_harder(new.rows, corpus, champion, record.sample, device)
-    if suspect_share() <= most:
-        return None
-    fault = max(found, key=lambda fault: sizes[found[fault]].sum())
-    files = corpus.files_with(new.rows.filter(found[fault]), record.files)
-    return f"About {suspect_share():.0%} of the text is new and {fault}: {listed(files, 5)}."
-
-
-def _far_harder(
-    rows: pa.RecordBatch, corpus: Corpus, model: Contender, usual: pa.RecordBatch, device: str
-) -> np.ndarray:
-    try:
-        bits, usual_bits = model.bits([rows, usual], corpus, device)
-    except NotComparable:
-        return np.zeros(len(rows), bool)
-    sizes, usual_sizes = (np.maximum(corpus.held_out.sizes(some), 1) for some in (rows, usual))
-    # Short texts vary so much that the hardest of the usual ones lie far above their mean.
-    hardest = np.quantile(usual_bits / usual_sizes, 0.97, weights=usual_sizes, method="inverted_cdf")
-    return bits / sizes > max(hardest, FAR_HARDER * usual_bits.sum() / usual_sizes.sum())
+def _hashed_by_place(rows: pa.RecordBatch, salt: int) -> pa.RecordBatch:
+    """By their content, all copies of a text would be sampled or none."""
+    hashes = scramble(np.arange(len(rows), dtype=np.uint64) + np.uint64(salt << 24))
+    rows = rows.drop_columns([PLACE] * (PLACE in rows.schema.names))
+    return rows.set_column(rows.schema.get_field_index("hash"), "hash", pa.array(hashes))
 
 
 def _whole_texts(rows: pa.RecordBatch) -> list[str]:
     """With their prompts."""
     strings = [column for column in rows.columns if pa.types.is_large_string(column.type)]
-    return as_numpy(join_rows(*(part for column in strings for part in (column, "\n")))).tolist()
+    return join_rows(*(part for column in strings for part in (column, "\n"))).to_pylist()
 
 
 def _deflated(texts: Sequence[str]) -> np.ndarray:
