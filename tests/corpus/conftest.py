@@ -38,10 +38,12 @@ class Prepared:
         return resolve_source(self.spec.data.part(Origin))
 
     @cached_property
+    def holdout(self):
+        return (own := self.spec.data.holdout.source) and resolve_source(Origin(source=own))
+
+    @cached_property
     def documents(self):
-        own = self.spec.data.holdout.source
-        holdout = own and resolve_source(Origin(source=own))
-        return prepare_documents(self.source, holdout, self.spec.data, self.spec.prompt)
+        return prepare_documents(self.source, self.holdout, self.spec.data, self.spec.prompt)
 
     @cached_property
     def tokens(self):

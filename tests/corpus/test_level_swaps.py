@@ -1,7 +1,12 @@
 import numpy as np
 
+from lmkiln.corpus.held_out import HeldOut
 from lmkiln.corpus.level_swaps import level_swaps
 from lmkiln.corpus.tokens import open_tokens
+
+
+def held_out_rows(prepared):
+    return HeldOut(prepared.documents, prepared.spec.prompt).sample()
 
 
 def test_each_level_takes_the_place_of_the_true_one(prepare, captions, conditioned):
@@ -10,7 +15,7 @@ def test_each_level_takes_the_place_of_the_true_one(prepare, captions, condition
     prepared = prepare(rows, conditioned | second)
     lowest = list(open_tokens(prepared.tokens, "holdout").by_hash())[:7]
     held_out, decode = prepared.examples("holdout"), prepared.encoder.decode
-    swaps = list(level_swaps(prepared.documents, prepared.tokenizer.path, prepared.framing, 7))
+    swaps = list(level_swaps(held_out_rows(prepared)[:7], prepared.encoder, prepared.framing))
     assert {swap.name: swap.levels for swap in swaps} == prepared.framing.levels
     for swap in swaps:
         for row, (index, true) in enumerate(zip(lowest, swap.true_levels, strict=True)):
@@ -25,6 +30,6 @@ def test_a_category_that_training_never_saw_is_left_out(prepare):
     rows = [{"text": "x", "kind": kind} for kind in "abc"]
     prompt = {"template": "{kind}: {text}", "conditions": {"kind": {"column": "kind"}}}
     prepared = prepare(rows[:2], {"prompt": prompt}, holdout=rows[1:])
-    [swap] = level_swaps(prepared.documents, prepared.tokenizer.path, prepared.framing, 10)
+    [swap] = level_swaps(held_out_rows(prepared), prepared.encoder, prepared.framing)
     assert swap.true_levels.tolist() == [1]
     assert list(map(len, swap.examples)) == [1, 1]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from lmkiln.corpus.framing import Framing
-from lmkiln.evaluation.scores import Scores, compare
+from lmkiln.evaluation.scores import bits_of, compare
 from lmkiln.evaluation.scoring import Scorer
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.encoder import Encoder
@@ -18,6 +18,7 @@ from lmkiln.tokenizer.encoder import Encoder
 END = "<|endoftext|>"
 WORDS = ["Kiln", "clay", "glaze", "fire", "Ofen", "żar", "窯"]
 TEXTS = [" ".join(random.Random(seed).choices(WORDS, k=3 + seed % 9)) for seed in range(40)]
+SIZES = [len(text.encode()) for text in TEXTS]
 
 
 def encoder_of(tokenizer):
@@ -54,8 +55,11 @@ def score(tokenizer, context_length=128, template=None, closes=True):
         "closes": [closes] * len(TEXTS),
     }
     rows = pa.record_batch({"text": pa.array(TEXTS, pa.large_string()), **marks})
-    scorer = Scorer(new_model(encoder.vocab_size), encoder, Framing(template), context_length, rows)
-    return scorer.scores(np.array([len(text.encode()) for text in TEXTS]))
+    return Scorer(new_model(encoder.vocab_size), encoder, Framing(template), context_length).scores(rows)
+
+
+def compared(ours, theirs, sizes=SIZES):
+    return compare(ours, theirs, np.array(sizes), np.arange(len(sizes)))
 
 
 @pytest.mark.parametrize("closes", [True, False])
@@ -65,40 +69,35 @@ def test_every_byte_is_predicted_once_whatever_the_template_and_the_context(prom
     scores, model, nats = (
         score(tokenizer, context_length, (prompt and prompt + "{text}") or None, closes),
         new_model(257),
-        0,
+        np.zeros(len(TEXTS)),
     )
-    for text in TEXTS:
+    for number, text in enumerate(TEXTS):
         ids = [256] * (not prompt) + tokenizer.encode(prompt + text).ids + [256] * closes
         for start in range(0, len(ids) - 1, context_length):
             window = torch.tensor(ids[start : start + context_length + 1])
             losses = -model(window[None, :-1]).logits[0].log_softmax(-1).gather(1, window[1:, None])
-            nats += losses[max(0, len(prompt) - 1 - start) :].sum().item()
-    size = sum(len(text.encode()) for text in TEXTS)
-    assert (scores.tokens, sum(scores.lost_bytes)) == (size + len(TEXTS) * closes, 0)
-    assert scores.bits_per_byte == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+            nats[number] += losses[max(0, len(prompt) - 1 - start) :].sum().item()
+    assert (scores["tokens"].tolist(), scores["lost_bytes"].sum()) == ([size + closes for size in SIZES], 0)
+    assert bits_of(scores) == pytest.approx(nats / math.log(2), rel=1e-5)
 
 
 def test_a_tokenizer_gains_nothing_by_losing_text():
     whole, half, nothing = (score(word_tokenizer(WORDS[:count])) for count in (7, 3, 0))
-    assert sum(nothing.nats) < sum(half.nats) < sum(whole.nats)
-    assert compare(nothing, half).low > 0 < compare(half, whole).low
-    assert (sum(whole.lost_bytes), sum(nothing.lost_bytes)) == (0, sum(nothing.sizes))
+    assert nothing["nats"].sum() < half["nats"].sum() < whole["nats"].sum()
+    assert compared(bits_of(nothing), bits_of(half)).low > 0 < compared(bits_of(half), bits_of(whole)).low
+    assert (whole["lost_bytes"].sum(), nothing["lost_bytes"].tolist()) == (0, SIZES)
 
 
 def test_what_a_normalizer_changes_is_lost_too():
     capitals = sum(letter.isupper() for text in TEXTS for letter in text)
-    assert sum(score(byte_tokenizer(normalizers.Lowercase())).lost_bytes) == capitals
-
-
-def scores_of(bits, sizes):
-    return Scores(list(np.array(bits) * math.log(2)), [0] * len(bits), list(sizes), 1)
+    assert score(byte_tokenizer(normalizers.Lowercase()))["lost_bytes"].sum() == capitals
 
 
 def test_for_blocks_of_one_size_the_interval_is_that_of_the_paired_t_test():
     draw = np.random.default_rng(0)
     theirs = draw.normal(2000, 400, 16)
     ours = theirs + draw.normal(-10, 15, 16)
-    found = compare(scores_of(ours, [1000] * 16), scores_of(theirs, [1000] * 16))
+    found = compared(ours, theirs, [1000] * 16)
     assert (found.low, found.high) == pytest.approx(stats.ttest_rel(ours / 1000, theirs / 1000).confidence_interval())
     assert found.high < 0
 
@@ -109,5 +108,5 @@ def test_of_two_equal_models_one_seems_better_about_once_in_forty_times(blocks, 
     for _ in range(2000):
         sizes = draw.integers(shortest, 9000, blocks)
         ours, theirs = sizes * draw.normal(2, 0.3, blocks) + draw.normal(0, 1, (2, blocks)) * sizes**0.5
-        wins += compare(scores_of(ours, sizes), scores_of(theirs, sizes)).high < 0
+        wins += compared(ours, theirs, sizes).high < 0
     assert 30 < wins < 75

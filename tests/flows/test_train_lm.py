@@ -75,6 +75,7 @@ def test_a_first_run_builds_every_stage_and_reports_it(first):
     assert set(first["metrics"]) == {
         "holdout_loss",
         "holdout_bits_per_byte",
+        "base_bits_per_byte",
         "examples_per_second",
         "tokens_per_second",
         "train_seconds",

@@ -1,4 +1,4 @@
-"""Verdicts, rollbacks and retention, in a real registry. The scores are given, and the weights are a few bytes."""
+"""Verdicts, rollbacks and retention, in a real registry. The findings are given, and the weights are a few bytes."""
 
 import uuid
 from pathlib import Path
@@ -8,14 +8,14 @@ from urllib.request import url2pathname
 import pytest
 from mlflow import MlflowClient
 
-from lmkiln.evaluation.scores import Comparison, NotComparable
+from lmkiln.evaluation.gate import Finding
+from lmkiln.evaluation.scores import NotComparable
 from lmkiln.recipe.retraining import Keeping
-from lmkiln.tracking.pedigree import WEIGHTS_TAG
-from lmkiln.tracking.promotion import judge, promote, verdict_on
-from lmkiln.tracking.registry import MODEL_ID_TAG
+from lmkiln.tracking.promotion import GATE_TAG, judge, promote, verdict_on, verdict_stands
+from lmkiln.tracking.registry import MODEL_ID_TAG, WEIGHTS_TAG
 from lmkiln.tracking.retention import prune_versions
 
-BETTER, UNCLEAR, WORSE = (Comparison(2 + gap, 2, gap - 0.1, gap + 0.1, 5000) for gap in (-0.5, -0.05, 0.5))
+BETTER, UNCLEAR, WORSE = Finding(True, "Better."), Finding(False, "Not clearly better."), Finding(False, "Worse.")
 
 
 class Registry:
@@ -29,7 +29,7 @@ class Registry:
         logged = self.client.create_logged_model(self.experiment, source_run_id=run_id)
         (folder := folder_of(logged.artifact_location)).mkdir(parents=True)
         (folder / "model.safetensors").write_text(weights := weights or uuid.uuid4().hex)
-        tags = {WEIGHTS_TAG: weights, MODEL_ID_TAG: logged.model_id}
+        tags = {WEIGHTS_TAG: weights, MODEL_ID_TAG: logged.model_id, GATE_TAG: "today's"}
         return self.client.create_model_version(self.name, logged.artifact_location, run_id, tags)
 
     def enter(self, scores, weights=None):
@@ -59,36 +59,47 @@ def registry(client, tmp_path):
 
 
 def test_only_a_clearly_better_model_gets_the_alias_and_each_keeps_its_reason(registry):
-    verdicts = [registry.enter(scores) for scores in (None, UNCLEAR, WORSE, BETTER)]
+    verdicts = [registry.enter(scores) for scores in (BETTER, UNCLEAR, WORSE, BETTER)]
     assert [verdict.outcome for verdict in verdicts] == ["promoted", "rejected", "rejected", "promoted"]
     assert registry.champion == 4
-    assert verdicts[1].reason == (
-        "Not clearly better than version 1: 1.9500 bits per byte against 2.0000 on 5,000 held-out bytes, "
-        "a difference of -0.0500 (95% interval -0.1500 to +0.0500)."
-    )
+    assert verdicts[1].reason == f"Not clearly better. `lmkiln promote {registry.name} 2` overrides this."
     stored, run = verdict_on(registry.client, registry[3]), registry.client.get_run(registry[3].run_id)
     assert (stored.outcome, stored.reason, int(stored.champion.version)) == ("rejected", verdicts[2].reason, 1)
     assert (run.data.tags["lmkiln.outcome"], run.data.tags["lmkiln.verdict"]) == ("rejected", stored.reason)
 
 
+def test_a_verdict_stands_until_the_champion_or_the_gate_changes(registry):
+    def standing(gate="today's"):
+        return [verdict_stands(registry.client, registry[number], gate) for number in (1, 2)]
+
+    registry.enter(BETTER)
+    registry.enter(WORSE)
+    assert (standing(), standing("another")) == ([True, True], [True, False])
+    registry.enter(BETTER)
+    assert standing() == [False, False]
+    promote(registry.client, registry[1])
+    assert verdict_stands(registry.client, registry[3], "another")
+
+
 def test_a_model_that_cannot_be_compared_is_rejected_with_the_command_that_promotes_it(registry):
-    def duel(champion):
+    def contest(champion):
         raise NotComparable("there is too little text")
 
-    registry.enter(None)
-    verdict = judge(registry.client, registry.add(), duel)
+    registry.enter(BETTER)
+    verdict = judge(registry.client, registry.add(), contest)
     assert f"too little text. `lmkiln promote {registry.name} 2`" in verdict.reason
     assert (verdict.outcome, registry.champion) == ("rejected", 1)
 
 
 def test_a_candidate_must_beat_the_version_that_is_the_champion_when_the_scoring_ends(registry):
-    def duel(champion):
+    def contest(champion):
         registry.client.set_registered_model_alias(registry.name, "champion", "2")
         return BETTER if int(champion.version) == 1 else WORSE
 
-    registry.enter(None)
+    registry.enter(BETTER)
     registry.enter(UNCLEAR)
-    assert judge(registry.client, registry.add(), duel).reason.startswith("Worse than version 2")
+    verdict = judge(registry.client, registry.add(), contest)
+    assert (verdict.outcome, int(verdict.champion.version)) == ("rejected", 2)
     assert registry.champion == 2
 
 
@@ -117,18 +128,18 @@ def test_a_run_that_is_killed_in_the_gate_reaches_the_same_verdict_next_time(reg
 
         return call
 
-    registry.enter(None)
+    registry.enter(BETTER)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         for name in ("set_registered_model_alias", "set_model_version_tag"):
             patch.setattr(registry.client, name, dying(getattr(registry.client, name)))
         registry.enter(BETTER)
     assert verdict_on(registry.client, registry[2]) is None
     verdict = judge(registry.client, registry[2], lambda champion: BETTER)
-    assert (verdict.outcome, verdict.reason[:21], registry.champion) == ("promoted", "Better than version 1", 2)
+    assert (verdict.outcome, verdict.reason, registry.champion) == ("promoted", "Better.", 2)
 
 
 def test_every_past_champion_and_the_last_five_rejected_keep_their_weights(registry):
-    for scores in (None, WORSE, WORSE, WORSE, BETTER, *[WORSE] * 6):
+    for scores in (BETTER, WORSE, WORSE, WORSE, BETTER, *[WORSE] * 6):
         registry.enter(scores)
     promote(registry.client, registry[2])
     promote(registry.client, registry[5])

@@ -82,13 +82,14 @@ class Fingerprint:
 
     def holds(self, rows: pa.RecordBatch) -> np.ndarray:
         """Which rows mostly match."""
-        return self._shares(rows) > MOSTLY
+        return self.shares(rows) > MOSTLY
 
     def lacks(self, rows: pa.RecordBatch) -> np.ndarray:
         """Which rows mostly do not. One with no phrase under the ceiling is neither held nor lacked."""
-        return self._shares(rows) <= MOSTLY
+        return self.shares(rows) <= MOSTLY
 
-    def _shares(self, rows: pa.RecordBatch) -> np.ndarray:
+    def shares(self, rows: pa.RecordBatch) -> np.ndarray:
+        """How much of each row matches, or NaN."""
         if not len(self.hashes):
             return np.zeros(len(rows))
         has_prompt = self.prompt and set(self.prompt) <= set(rows.schema.names)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,9 @@ MOST_CHARACTERS = 2 * JOINED_BYTES
 PLACE = "place"
 # Fewer make a poor sample.
 FEW_ROWS = 32
+A_COPY = 0.9
+# The higher ones are for a corpus in which every text has much boilerplate.
+MOST_MATCHING = (0.2, 0.5, A_COPY, 0.99)
 SAMPLE_FILE = "rows.arrow"
 ALL_SEEN = (
     "All of the held-out text is in the training text too, so no score could be trusted. "
@@ -68,10 +72,11 @@ class HeldOut:
         return rows if self.prompt or MESSAGES in rows.schema.names else _passages(rows, places)
 
     def sample(self, *seen: Fingerprint) -> pa.RecordBatch | None:
-        """Of the text that none of them holds. Where they are thinned, of what they surely lack, if that will do."""
-        rows = lowest_hashes(lacked(batch, seen) for batch in self.batches())
-        if len(rows or ()) < FEW_ROWS and any(each.halvings for each in seen):
-            return lowest_hashes(batch.filter(~held_by_any(batch, seen)) for batch in self.batches())
+        """Of the text that matches them least. A row that a thinned one cannot judge is taken only for want of others."""
+        for most, unknown in product(MOST_MATCHING, [1, 0] if any(each.halvings for each in seen) else [0]):
+            rows = lowest_hashes(batch.filter(matching(batch, seen, unknown) <= most) for batch in self.batches())
+            if len(rows or ()) >= (FEW_ROWS if unknown else 2):
+                break
         return rows
 
     def sizes(self, rows: pa.RecordBatch) -> np.ndarray:
@@ -86,7 +91,9 @@ def holdout_sample(held_out: HeldOut, ancestors: Fingerprint, *, out: Path) -> C
     trained, counts = held_out.fingerprints["train"], {"bytes": 0, "seen_bytes": 0}
     for batch in held_out.batches():
         sizes = lengths_of(batch["text"])
-        add_counts(counts, {"bytes": sizes.sum(), "seen_bytes": sizes[held_by_any(batch, [trained, ancestors])].sum()})
+        add_counts(
+            counts, {"bytes": sizes.sum(), "seen_bytes": sizes[matching(batch, [trained, ancestors]) > A_COPY].sum()}
+        )
     if rows := held_out.sample(trained, ancestors):
         write_rows(rows, out / SAMPLE_FILE)
     return counts | {"rows": len(rows or ())}
@@ -113,14 +120,10 @@ def plain_rows(texts: Sequence[str]) -> pa.RecordBatch:
     return pa.record_batch({"text": text, "hash": content_hashes(text), "opens": no, "closes": no})
 
 
-def lacked(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint]) -> pa.RecordBatch:
-    for fingerprint in fingerprints:
-        rows = rows.filter(fingerprint.lacks(rows))
-    return rows
-
-
-def held_by_any(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint]) -> np.ndarray:
-    return np.any([np.zeros(len(rows), bool), *(each.holds(rows) for each in fingerprints)], axis=0)
+def matching(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint], unknown: float = np.nan) -> np.ndarray:
+    """The largest share of each row that one of them holds."""
+    shares = (np.nan_to_num(each.shares(rows), nan=unknown) for each in fingerprints)
+    return np.max([np.zeros(len(rows)), *shares], axis=0)
 
 
 def lowest_hashes(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:

@@ -4,6 +4,7 @@ No kind of garbage is known by name. Text is suspect by how it compares with the
 """
 
 import random
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from rich.filesize import decimal
 
 from lmkiln.corpus.arrays import join_rows, lengths_of
 from lmkiln.corpus.documents import read_documents
-from lmkiln.corpus.held_out import PLACE, held_by_any, lacked, lowest_hashes
+from lmkiln.corpus.fingerprints import MOSTLY
+from lmkiln.corpus.held_out import PLACE, lowest_hashes, matching
 from lmkiln.corpus.holdout import draws, scramble
 from lmkiln.corpus.rereading import Corpus
 from lmkiln.evaluation.contender import Contender
@@ -32,6 +34,7 @@ CONTEXT_BYTES = 32 << 10
 # In bits per character under deflate, prose takes about 3, source code 2, and a repeated banner under 1.
 REPETITIVE_BITS = 1.6
 REPETITIVE_SHARE = 0.5
+NUMBER = re.compile(r"\d[\da-fA-F]*")
 # Of what a text's letter counts alone would take. Prose takes about 0.7, and base64 or random numbers 1.
 NOISE_SHARE = 0.95
 # A word's neighbour tells nothing in fewer words, or where the corpus knows under this share of them.
@@ -69,10 +72,10 @@ class Screening:
             numbers = np.arange(passed, passed := passed + len(batch), dtype=np.uint64)
             if len(places := np.flatnonzero(draws(numbers, 0, "screening") < LOOKED_AT_BYTES / corpus.text_bytes)):
                 rows = _hashed_by_place(corpus.held_out.as_scored(batch, places), passed)
-                new, known = lacked(rows, [champion.trained, champion.held_out]), [champion.trained, champion.held_out]
-                new_bytes += int(lengths_of(new["text"]).sum())
-                old_bytes += int(lengths_of(rows["text"])[held_by_any(rows, known)].sum())
-                self.new = lowest_hashes(filter(None, [self.new, new]))
+                shares, sizes = matching(rows, [champion.trained, champion.held_out]), lengths_of(rows["text"])
+                new_bytes += int(sizes[shares <= MOSTLY].sum())
+                old_bytes += int(sizes[shares > MOSTLY].sum())
+                self.new = lowest_hashes(filter(None, [self.new, rows.filter(shares <= MOSTLY)]))
                 self._trained += rows["text"].filter(champion.trained.holds(rows)).to_pylist()
         self.new_share = new_bytes / max(old_bytes + new_bytes, 1)
 
@@ -99,16 +102,19 @@ class Screening:
     ) -> Suspects:
         """Rows with a fault that `usual` text lacks, by default the champion's. They may repeat those `beside` them."""
         usual = usual or self.champion.sample
-        texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())]
-        bits, characters, by_letters = _deflated(texts)[:, : len(rows)]
-        usual_bits, usual_characters, usual_by_letters = _deflated(_whole_texts(usual)).sum(axis=1)
+        texts, usual_texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())], _whole_texts(usual)
+        bits, _, by_letters = _deflated(texts)[:, : len(rows)]
+        usual_bits, _, usual_by_letters = _deflated(usual_texts).sum(axis=1)
+        # What machines write differs mostly in its numbers.
+        wording, characters, _ = _deflated([NUMBER.sub("0", text) for text in texts])[:, : len(rows)]
+        usual_wording, usual_characters, _ = _deflated([NUMBER.sub("0", text) for text in usual_texts]).sum(axis=1)
         order, usual_order = (
             np.ma.masked_invalid([*map(self._order, some["text"].to_pylist())]) for some in (rows, usual)
         )
         has_order = usual_order.count() and usual_order.mean() > LEAST_USUAL_ORDER
         faults = {
-            "repeats itself": bits / characters
-            < min(REPETITIVE_BITS, REPETITIVE_SHARE * usual_bits / usual_characters),
+            "repeats itself": wording / characters
+            < min(REPETITIVE_BITS, REPETITIVE_SHARE * usual_wording / usual_characters),
             "is noise": (bits >= NOISE_SHARE * by_letters) & (usual_bits < NOISE_SHARE * usual_by_letters),
             "has its words in no order": order.filled(np.inf) < (ORDER_SHARE * usual_order.mean() if has_order else -2),
         }
