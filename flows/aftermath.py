@@ -15,7 +15,7 @@ from prefect.states import Cancelled, Crashed, State
 
 from lmkiln.services.run_records import lost_records
 
-DIED = "Its process ended without a word. The same command resumes it."
+DIED = "Its process ended without a word. If it was killed, the same command resumes it."
 UNDER_WAY = TaskRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
 
 

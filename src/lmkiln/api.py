@@ -127,7 +127,7 @@ def runs(name: str | None = None, limit: int = 20) -> list[dict[str, Any]]:
 
 
 def retrain(recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
-    """What a scheduled run does. Its `outcome` is unchanged, promoted or rejected."""
+    """What a scheduled run does. Its `outcome` is unchanged, held, promoted or rejected."""
     return run_flow("retrain_lm", **_checked_parameters(recipe, overrides))
 
 

@@ -1,4 +1,4 @@
-"""What a schedule meets, through the real flow: bad nights, an upgrade, lost files, and a champion of the last release."""
+"""What a schedule meets, through the real flow: bad nights, an upgrade, lost files and a spoiled fine-tune."""
 
 import json
 import shutil

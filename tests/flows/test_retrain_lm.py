@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -50,12 +51,12 @@ def hub(project, tmp_path):
         yield hub
 
 
-def write_texts(folder, words, files):
+def write_texts(folder, words, files, count=400):
     """Enough files make several shards."""
     draw = random.Random(0)
     folder.mkdir(parents=True)
     for number in range(files):
-        spans = ((draw.randrange(100), draw.randrange(5, 25)) for _ in range(400 // files))
+        spans = ((draw.randrange(100), draw.randrange(5, 25)) for _ in range(count // files))
         texts = (" ".join(words[n % len(words)] for n in range(start, start + length)) for start, length in spans)
         (folder / f"{number}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
@@ -129,6 +130,9 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
     # New data promotes. The old shards are not tokenized again, and the old run's weights leave the store.
     shards, trained = kept("tokenize-shard"), kept("train")
     write_texts(project.folder / "texts/b", ["red", "orange", "yellow", "green", "blue", "violet"], files=1)
+    assert (ending(tick()), records()) == ("Held", (1, [1], 1))
+    shutil.rmtree(project.folder / "texts/b")
+    write_texts(project.folder / "texts/b", ["seven", "six", "five", "four", "three", "two", "one"], files=1, count=35)
     assert (ending(tick()), records()) == ("Promoted", (2, [1, 2], 2))
     assert hub.files(REPO)["model.safetensors"] == weights_of(2) != weights_of(1)
     assert hub.files(REPO)["tokenizer.json"] == hub.files(REPO, "v1")["tokenizer.json"]
@@ -153,13 +157,14 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
     # The documented automation has told of each verdict, and tells of a failure.
     recipe.write_text(RECIPE.replace("texts", "gone"))
     assert ending(tick()) == "Failed"
-    project.wait_for(lambda: len(webhook.texts) >= 5)
+    project.wait_for(lambda: len(webhook.texts) >= 6)
     assert [text.split()[0].removeprefix("lmkiln.") for text in webhook.texts] == [
         "model.promoted",
+        "model.held",
         "model.promoted",
         "model.rejected",
         "model.promoted",
         "run.failed",
     ]
-    assert "counting\nWorse than version 2" in webhook.texts[2]
-    assert "counting\nPromoted by hand." in webhook.texts[3]
+    assert "counting\nWorse than version 2" in webhook.texts[3]
+    assert "counting\nPromoted by hand." in webhook.texts[4]

@@ -149,7 +149,9 @@ def test_plain_transformers_gives_the_exported_model_the_reported_score(first, r
     shown = subprocess.run(
         [*LMKILN, "inspect", "demo", *words(recipe), "--limit", "0", "--json"], capture_output=True, check=True
     )
-    held_out = [row["text"] for row in map(json.loads, shown.stdout.splitlines()) if row["split"] == "holdout"]
+    rows = [json.loads(line) for line in shown.stdout.splitlines()]
+    trained = {row["text"].partition("Query:")[2] for row in rows if row["split"] == "train"}
+    held_out = [row["text"] for row in rows if row["text"].partition("Query:")[2] not in trained]
     nats = tokens = size = 0
     for text in held_out:
         prompt, _, caption = text.partition("Query:")
@@ -191,15 +193,20 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
 
     # This one starts afresh and has the champion's own rule, but the champion has seen what its parent trained on.
     cold = lmkiln.retrain("demo", grown | {"data.holdout.seed": 2, "retrain.start": "base", "train.steps": 5})
-    rows = zip(table["texts"].to_pylist(), held_out(1), held_out(2), strict=True)
-    expected = sum(len(" " + " ".join(text.split()).removesuffix(".")) for text, *sides in rows if all(sides))
+    texts = [" " + " ".join(text.split()).removesuffix(".") for text in table["texts"].to_pylist()]
+    sides = [*zip(texts, held_out(1)[:1000], strict=False), *zip(texts, held_out(2), strict=True)]
+    trained = {text for text, is_held_out in sides if not is_held_out}
+    expected = sum(len(text) for text in texts if text not in trained)
     assert (cold["outcome"], scored_bytes(cold), scored_bytes(child)) == ("rejected", expected, expected)
 
-    # Now no text is left that all three rules hold out.
-    alone = lmkiln.retrain("demo", grown | {"data.holdout.seed": 6, "data.holdout.fraction": 0.005, "train.steps": 2})
-    assert re.search(
-        "cannot be compared with version 2: that takes 2 texts .* `lmkiln promote warm 4`", alone["verdict"]
+    # Now the champion has seen all of the holdout, so its weights are not taken.
+    (tmp_path / "seen.csv").write_text(
+        "texts,faiss_sim,aesthetics,IQAs\n" + f"{texts[held_out(2).index(False)]},1,1,1\n"
     )
+    rest = table.filter([text != texts[held_out(2).index(False)] for text in texts])
+    pyarrow.csv.write_csv(rest, tmp_path / "grown.csv")
+    alone = lmkiln.retrain("demo", grown | {"data.holdout": {"source": tmp_path / "seen.csv"}, "train.steps": 2})
+    assert re.search("cannot be compared with version 2: .* unseen by both. `lmkiln promote warm 4`", alone["verdict"])
     assert (alone["champion_version"], alone["plan"]["config"]) == (2, parent["plan"]["config"])
 
 

@@ -72,7 +72,7 @@ class HeldOut:
         return rows if self.prompt or MESSAGES in rows.schema.names else _passages(rows, places)
 
     def sample(self, *seen: Fingerprint) -> pa.RecordBatch | None:
-        """Of the text that matches them least. A row that a thinned one cannot judge is taken only for want of others."""
+        """Of the text that matches them least. A row that a thinned one cannot judge is a last resort."""
         for most, unknown in product(MOST_MATCHING, [1, 0] if any(each.halvings for each in seen) else [0]):
             rows = lowest_hashes(batch.filter(matching(batch, seen, unknown) <= most) for batch in self.batches())
             if len(rows or ()) >= (FEW_ROWS if unknown else 2):
