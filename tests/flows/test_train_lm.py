@@ -205,7 +205,7 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
     )
     rest = table.filter([text != texts[held_out(2).index(False)] for text in texts])
     pyarrow.csv.write_csv(rest, tmp_path / "grown.csv")
-    alone = lmkiln.retrain("demo", grown | {"data.holdout": {"source": tmp_path / "seen.csv"}, "train.steps": 2})
+    alone = lmkiln.retrain("demo", grown | {"data.holdout": {"source": str(tmp_path / "seen.csv")}, "train.steps": 2})
     assert re.search("cannot be compared with version 2: .* unseen by both. `lmkiln promote warm 4`", alone["verdict"])
     assert (alone["champion_version"], alone["plan"]["config"]) == (2, parent["plan"]["config"])
 

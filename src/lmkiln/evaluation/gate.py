@@ -27,7 +27,7 @@ GATE_VERSION = 2
 MOST_BASELINES = 8
 # Fewer texts than this are scored in pieces, or no gain could be told from chance.
 FEW_TEXTS = 8
-PIECE = re.compile(r".{400,}?(?=\s.{200})|.{1,800}", re.DOTALL)
+SHORTEST_PIECE = 64
 # With less of a sample unseen, a small loss could not be told from chance.
 FEW_BYTES = 8192
 
@@ -138,7 +138,10 @@ def _in_pieces(rows: pa.RecordBatch | None) -> pa.RecordBatch | None:
     has_prompts = rows and any(name.startswith((MESSAGES, column_field(""))) for name in rows.schema.names)
     if not rows or has_prompts or len(rows["hash"].unique()) >= FEW_TEXTS:
         return rows
-    return plain_rows([piece for text in rows["text"].to_pylist() for piece in PIECE.findall(text)])
+    texts = rows["text"].to_pylist()
+    length = max(SHORTEST_PIECE, sum(map(len, texts)) // (2 * FEW_TEXTS))
+    piece = re.compile(rf".{{{length},{2 * length}}}?(?=\s.{{{length // 2}}})|.{{1,{2 * length}}}", re.DOTALL)
+    return plain_rows([found for text in texts for found in piece.findall(text)])
 
 
 def _compare(rows: pa.RecordBatch | None, ours: np.ndarray, theirs: np.ndarray, corpus: Corpus) -> Comparison | None:

@@ -76,7 +76,7 @@ class Screening:
                 new_bytes += int(sizes[shares <= MOSTLY].sum())
                 old_bytes += int(sizes[shares > MOSTLY].sum())
                 self.new = lowest_hashes(filter(None, [self.new, rows.filter(shares <= MOSTLY)]))
-                self._trained += rows["text"].filter(champion.trained.holds(rows)).to_pylist()
+                self._trained += _whole_texts(rows.filter(champion.trained.holds(rows)))
         self.new_share = new_bytes / max(old_bytes + new_bytes, 1)
 
     def reason_to_hold(self, model: Contender, device: str) -> str | None:
@@ -102,12 +102,15 @@ class Screening:
     ) -> Suspects:
         """Rows with a fault that `usual` text lacks, by default the champion's. They may repeat those `beside` them."""
         usual = usual or self.champion.sample
-        texts, usual_texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())], _whole_texts(usual)
-        bits, _, by_letters = _deflated(texts)[:, : len(rows)]
-        usual_bits, _, usual_by_letters = _deflated(usual_texts).sum(axis=1)
+        # Each is packed among its like. More of them around would make a text seem more repetitive.
+        texts = [*_whole_texts(rows), *(_whole_texts(beside) if beside else ())]
+        usual_texts = [*_whole_texts(usual), *(self._trained or texts)[: 4 * len(texts)]]
+        bits, _, by_letters = _deflated(texts, len(rows))
+        usual_bits, _, usual_by_letters = _deflated(usual_texts, len(usual)).sum(axis=1)
         # What machines write differs mostly in its numbers.
-        wording, characters, _ = _deflated([NUMBER.sub("0", text) for text in texts])[:, : len(rows)]
-        usual_wording, usual_characters, _ = _deflated([NUMBER.sub("0", text) for text in usual_texts]).sum(axis=1)
+        wording, characters, _ = _deflated([NUMBER.sub("0", text) for text in texts], len(rows))
+        numberless = [NUMBER.sub("0", text) for text in usual_texts]
+        usual_wording, usual_characters, _ = _deflated(numberless, len(usual)).sum(axis=1)
         order, usual_order = (
             np.ma.masked_invalid([*map(self._order, some["text"].to_pylist())]) for some in (rows, usual)
         )
@@ -165,16 +168,16 @@ def _whole_texts(rows: pa.RecordBatch) -> list[str]:
     return join_rows(*(part for column in strings for part in (column, "\n"))).to_pylist()
 
 
-def _deflated(texts: Sequence[str]) -> np.ndarray:
-    """For each text: its bits given some of the others, its characters, and its bits by its own letter counts."""
+def _deflated(texts: Sequence[str], count: int) -> np.ndarray:
+    """For each of the first texts: its bits given some of the others, its characters, and its bits by its own letter counts."""
     encoded = [text.encode() for text in texts]
     order = np.random.default_rng(0).permutation(len(texts))
-    sizes = np.zeros((3, len(texts)))
+    sizes = np.zeros((3, count))
     for these, others in ((order[::2], order[1::2]), (order[1::2], order[::2])):
         context = b"".join(encoded[number] for number in others)[:CONTEXT_BYTES]
         given_others = zlib.compressobj(wbits=-15, zdict=context or b" ")
         by_letters = zlib.compressobj(wbits=-15, strategy=zlib.Z_HUFFMAN_ONLY)
-        for number in these:
+        for number in these[these < count]:
             packers = (given_others.copy(), by_letters.copy())
             bits = [8 * len(packer.compress(encoded[number]) + packer.flush()) for packer in packers]
             sizes[:, number] = bits[0], len(texts[number]), bits[1]
