@@ -18,13 +18,15 @@ from lmkiln.corpus.messages import MESSAGES
 from lmkiln.corpus.rereading import Corpus
 from lmkiln.evaluation.contender import Contender
 from lmkiln.evaluation.data_record import Baseline, DataRecord
-from lmkiln.evaluation.scores import FEWEST_TEXTS, Comparison, NotComparable, compare
+from lmkiln.evaluation.scores import CONFIDENCE, FEWEST_TEXTS, Comparison, NotComparable, compare
 from lmkiln.evaluation.screening import Screening
 from lmkiln.wording import listed, shortened
 
 # Raised whenever the same models on the same data may get another verdict.
 GATE_VERSION = 2
 MOST_BASELINES = 8
+# With this share of new text a model is likely to be better, and its gain is small. So less evidence will do.
+MORE_TEXT, CONFIDENCE_WITH_MORE_TEXT = 0.05, 0.8
 # Fewer texts than this are scored in pieces, or no gain could be told from chance.
 FEW_TEXTS = 8
 SHORTEST_PIECE = 64
@@ -66,7 +68,10 @@ def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, toleranc
     samples = [whole, new, own, *(each.rows for each in earlier)]
     ours = candidate.model.bits(samples, corpus, device)
     theirs = [*champion.model.bits(samples[:3], corpus, device), *(each.bits for each in earlier)]
-    on_whole, on_new, *on_kept = (_compare(*each, corpus) for each in zip(samples, ours, theirs, strict=True))
+    confidence = CONFIDENCE_WITH_MORE_TEXT if screening.new_share > MORE_TEXT else CONFIDENCE
+    on_whole, on_new, *on_kept = (
+        _compare(*each, corpus, confidence) for each in zip(samples, ours, theirs, strict=True)
+    )
     if not on_whole or not on_kept[0]:
         what = "of its held-out text suits this recipe's template" if on_whole else "of the holdout is unseen by both"
         raise NotComparable(f"none {what}")
@@ -144,10 +149,14 @@ def _in_pieces(rows: pa.RecordBatch | None) -> pa.RecordBatch | None:
     return plain_rows([found for text in texts for found in piece.findall(text)])
 
 
-def _compare(rows: pa.RecordBatch | None, ours: np.ndarray, theirs: np.ndarray, corpus: Corpus) -> Comparison | None:
+def _compare(
+    rows: pa.RecordBatch | None, ours: np.ndarray, theirs: np.ndarray, corpus: Corpus, confidence: float
+) -> Comparison | None:
     if not rows or not (both := ~np.isnan(ours + theirs)).any():
         return None
-    return compare(ours[both], theirs[both], corpus.held_out.sizes(rows)[both], as_numpy(rows["hash"])[both])
+    return compare(
+        ours[both], theirs[both], corpus.held_out.sizes(rows)[both], as_numpy(rows["hash"])[both], confidence
+    )
 
 
 def _changes(corpus: Corpus, champion: DataRecord) -> str:

@@ -45,6 +45,7 @@ class Comparison:
     low: float
     high: float
     scored_bytes: int
+    confidence: float
 
     @property
     def excess(self) -> float:
@@ -55,11 +56,13 @@ class Comparison:
         scores = (
             f"{self.candidate:.4f} bits per byte against {self.champion:.4f} on {self.scored_bytes:,} held-out bytes"
         )
-        interval = f" ({CONFIDENCE:.0%} interval {self.low:+.4f} to {self.high:+.4f})" * math.isfinite(self.low)
+        interval = f" ({self.confidence:.0%} interval {self.low:+.4f} to {self.high:+.4f})" * math.isfinite(self.low)
         return f"{scores}, a difference of {self.candidate - self.champion:+.4f}{interval}"
 
 
-def compare(candidate: np.ndarray, champion: np.ndarray, sizes: np.ndarray, hashes: np.ndarray) -> Comparison:
+def compare(
+    candidate: np.ndarray, champion: np.ndarray, sizes: np.ndarray, hashes: np.ndarray, confidence: float = CONFIDENCE
+) -> Comparison:
     """From each row's bits. Paired, so a text's difficulty cancels. Student's interval, with the jackknife's error."""
     from scipy.special import stdtrit
 
@@ -70,8 +73,8 @@ def compare(candidate: np.ndarray, champion: np.ndarray, sizes: np.ndarray, hash
     if count >= FEWEST_TEXTS:
         # Among a few blocks, the residuals' own spread is too small: a long block draws the mean to itself.
         error = np.std((differences.sum() - differences) / (total - sizes)) * math.sqrt(count - 1)
-        margin = float(stdtrit(count - 1, (1 + CONFIDENCE) / 2) * error)
+        margin = float(stdtrit(count - 1, (1 + confidence) / 2) * error)
     mean = float(differences.sum() / total)
     return Comparison(
-        float(candidate.sum() / total), float(champion.sum() / total), mean - margin, mean + margin, total
+        float(candidate.sum() / total), float(champion.sum() / total), mean - margin, mean + margin, total, confidence
     )

@@ -169,7 +169,7 @@ def _whole_texts(rows: pa.RecordBatch) -> list[str]:
 
 
 def _deflated(texts: Sequence[str], count: int) -> np.ndarray:
-    """For each of the first texts: its bits given some of the others, its characters, and its bits by its own letter counts."""
+    """For each of the first texts: its bits given some others, its characters, and its bits by letter counts."""
     encoded = [text.encode() for text in texts]
     order = np.random.default_rng(0).permutation(len(texts))
     sizes = np.zeros((3, count))
