@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from harness import argument_parser, print_setting, print_table, seconds_of
 
-from lmkiln.services.addresses import free_port
+from lmkiln.runtime.addresses import free_port
 
 ONCE = {
     "`prepare`": "lmkiln prepare {name}.yaml",

@@ -12,15 +12,14 @@ import chats
 from harness import alternate, argument_parser, print_setting, print_table
 from training_runs import plain_scores, prepared, run_peer, step_seconds, train_with_lmkiln
 
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.evaluation.holdout import held_out_text
-from lmkiln.models.devices import choose_device
+from lmkiln.data.tokens import open_tokens
+from lmkiln.evaluation.validation_set import validation_set
+from lmkiln.models.devices import Hardware, choose_device
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Training
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.training.command import MALLOC_SETTINGS
-from lmkiln.training.hardware import Hardware
+from lmkiln.training.launcher import MALLOC_SETTINGS
 
 CONTEXT, RATE = 512, 1e-4
 HARDWARE = Hardware(choose_device())
@@ -114,10 +113,10 @@ def compare_speed(contest, peers, batch_size, options):
 
 def compare_quality(contest, peers, batch_size, steps):
     name, setting = next(iter(peers.items()))
-    text = held_out_text(open_tokens(contest.tokens, "holdout"), CONTEXT, most_bytes=10_000)
+    text = validation_set(open_tokens(contest.tokens, "holdout"), CONTEXT, most_bytes=10_000)
     contest.lmkiln(batch_size, steps)
     contest.peer(setting, batch_size, steps)
-    ours, theirs = (plain_scores(contest.out / side, text)["holdout_loss"] for side in ("ours", "theirs"))
+    ours, theirs = (plain_scores(contest.out / split_name, text)["holdout_loss"] for split_name in ("ours", "theirs"))
     print(f"Held-out loss after {steps} steps: {ours:.4f}; {name}: {theirs:.4f} ({ours / theirs - 1:+.2%})")
 
 

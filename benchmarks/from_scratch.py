@@ -15,15 +15,14 @@ import torch
 from harness import alternate, argument_parser, print_setting, print_table, seconds_of
 from training_runs import plain_scores, prepared, run_peer, step_seconds, train_with_lmkiln
 
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.evaluation.holdout import held_out_text
+from lmkiln.data.tokens import open_tokens
+from lmkiln.evaluation.validation_set import validation_set
+from lmkiln.models.architectures import config_values
 from lmkiln.models.building import new_model
-from lmkiln.models.configuring import config_values
-from lmkiln.models.devices import choose_device
+from lmkiln.models.devices import DTYPES, Hardware, choose_device
 from lmkiln.models.parameters import flops_per_token
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.training import Training
-from lmkiln.training.hardware import DTYPES, Hardware
 
 LADDER = 1.25
 HARDWARE = Hardware(choose_device())
@@ -34,7 +33,7 @@ class Contest:
         books = {"name": "books", "data.source": options.data / "books", "tokenizer.vocab_size": options.vocabulary}
         self.tokenizer, self.tokens = prepared(options.work or out / "work", lambda: ([], books))
         self.options, self.depth, self.out = options, depth, out
-        self.text = held_out_text(open_tokens(self.tokens, "holdout"), options.context)
+        self.text = validation_set(open_tokens(self.tokens, "holdout"), options.context)
 
     def lmkiln(self, **settings):
         shape = Shape(depth=self.depth, context_length=self.options.context)
@@ -142,7 +141,7 @@ def parse_options():
     parser = argument_parser(__doc__)
     parser.add_argument("--depths", type=int, nargs="+", default=[4, 6])
     parser.add_argument("--context", type=int, default=256)
-    parser.add_argument("--rows", type=int, default=16, help="in a peer's step, and in both sides' steps for speed")
+    parser.add_argument("--rows", type=int, default=16, help="in a peer's step, and in both splits' steps for speed")
     parser.add_argument("--pass-rows", type=int, default=16, help="the most that a peer takes in one pass")
     parser.add_argument("--vocabulary", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=300, help="a peer's horizon; 0 leaves the race out")

@@ -165,7 +165,7 @@ def simulate(books, kinds, seed, first_bytes):
 def main():
     from harness import argument_parser, print_setting, print_table
 
-    from lmkiln.services.addresses import free_port
+    from lmkiln.runtime.addresses import free_port
 
     parser = argument_parser(__doc__)
     parser.add_argument("--seed", type=int, default=0)

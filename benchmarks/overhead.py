@@ -16,12 +16,12 @@ from pathlib import Path
 import psutil
 from harness import argument_parser, print_setting, print_table, seconds_of
 
-from lmkiln.batching.layout import Layout
-from lmkiln.batching.order import TrainingSet
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.lifeline import is_alive
-from lmkiln.services import control
-from lmkiln.services.addresses import free_port
+from lmkiln.data.batching import TrainingSet
+from lmkiln.data.micro_batches import Layout
+from lmkiln.data.tokens import open_tokens
+from lmkiln.orchestration import control
+from lmkiln.runtime.addresses import free_port
+from lmkiln.runtime.processes import is_alive
 from lmkiln.store.opening import open_store
 
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import transformers
 
-from lmkiln.batching.order import TrainingSet
-from lmkiln.corpus.tokens import open_tokens
+from lmkiln.data.batching import TrainingSet
+from lmkiln.data.tokens import open_tokens
 from lmkiln.models.building import fit_vocabulary, load_model
 from lmkiln.store.opening import open_store
 

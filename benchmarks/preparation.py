@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from harness import argument_parser, print_setting, print_table
 from preparation_inputs import SHAPES
 
-from lmkiln.services.addresses import free_port
+from lmkiln.runtime.addresses import free_port
 from lmkiln.store.checksums import read_checksum
 
 HERE = Path(__file__).resolve().parent

@@ -21,8 +21,8 @@ WARM_UP = ["Loading the tokenizer is not timed, for anyone. It’s done here."]
 
 def prepared_documents(corpus: Path):
     from lmkiln.cli.data import data_from
-    from lmkiln.corpus.preprocessing import prepare_documents
-    from lmkiln.recipe.reading import Origin
+    from lmkiln.data.preprocessing import prepare_documents
+    from lmkiln.recipe.data import Origin
     from lmkiln.sources.resolving import resolve_source
 
     data = data_from(str(corpus), [], [])
@@ -32,8 +32,8 @@ def prepared_documents(corpus: Path):
 def lmkiln_stage(corpus: Path, tokenizer: Path, scratch: Path) -> dict:
     import pyarrow as pa
 
-    from lmkiln.corpus.tokenizing import tokenize
-    from lmkiln.corpus.tokens import open_tokens
+    from lmkiln.data.tokenizing import tokenize
+    from lmkiln.data.tokens import open_tokens
     from lmkiln.store.artifact import Artifact
     from lmkiln.tokenizer.encoder import load_encoder
 
@@ -49,8 +49,8 @@ def tiktoken_stage(corpus: Path, tokenizer: Path, scratch: Path) -> dict:
     """It is handed the very texts that lmkiln encodes, so the ids must be the same."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from lmkiln.corpus.arrays import as_numpy, join_runs
-    from lmkiln.corpus.documents import read_documents, run_starts
+    from lmkiln.data.arrays import as_numpy, join_runs
+    from lmkiln.data.documents import read_documents, run_starts
 
     documents, encoding = prepared_documents(corpus), _tiktoken_encoding(tokenizer)
 
@@ -59,8 +59,11 @@ def tiktoken_stage(corpus: Path, tokenizer: Path, scratch: Path) -> dict:
         texts = join_runs(batch["text"], starts).to_pylist()
         ids = [encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
         held = as_numpy(batch["holdout"])[starts]
-        sides = ([some for some, is_held in zip(ids, held, strict=True) if is_held == side] for side in (False, True))
-        return [np.concatenate([np.empty(0, np.uint32), *side]).astype(np.uint16) for side in sides]
+        sides = (
+            [some for some, is_held in zip(ids, held, strict=True) if is_held == split_name]
+            for split_name in (False, True)
+        )
+        return [np.concatenate([np.empty(0, np.uint32), *split_name]).astype(np.uint16) for split_name in sides]
 
     def encode_all() -> None:
         with (
@@ -100,7 +103,7 @@ def plain_records(corpus: Path, tokenizer: Path, scratch: Path) -> dict:
     """The record export as a plain script on tokenizers, on all cores. It is lent lmkiln's record writer."""
     from tokenizers import Tokenizer
 
-    from lmkiln.exports.record_format import write_records
+    from lmkiln.exports.tfrecords import write_records
 
     engine, rng, files = Tokenizer.from_file(str(tokenizer / "tokenizer.json")), random.Random(10), _files(corpus)
     rng.shuffle(files)

@@ -46,9 +46,9 @@ def write_files(books: Path, folder: Path, size: int) -> None:
 
 
 def ours(path: str):
-    from lmkiln.corpus.readers.reading import ReadReport, read_shard
-    from lmkiln.corpus.shards import plan_shards
-    from lmkiln.recipe.reading import Origin, Reading
+    from lmkiln.data.readers.reading import ReadReport, read_shard
+    from lmkiln.data.shards import plan_shards
+    from lmkiln.recipe.data import Origin, Reading
     from lmkiln.sources.resolving import resolve_source
 
     reading = Reading(document="line")

@@ -13,17 +13,16 @@ import numpy as np
 from harness import argument_parser, print_setting, print_table
 from preparation_inputs import make_corpus
 
-from lmkiln.batching.shuffle import shuffled
-from lmkiln.corpus import shards
-from lmkiln.corpus.documents import Part
-from lmkiln.corpus.fan_out import map_shards
-from lmkiln.corpus.matching import find_duplicates
-from lmkiln.corpus.preprocessing import prepare_documents
-from lmkiln.corpus.signatures import SIGNATURE, sign_shard
-from lmkiln.corpus.splitting import Needs
-from lmkiln.corpus.tokenizing import tokenize
+from lmkiln.data import shards
+from lmkiln.data.batching import shuffled
+from lmkiln.data.dedup import SIGNATURE, find_duplicates, sign_shard
+from lmkiln.data.documents import Part
+from lmkiln.data.executor import map_shards
+from lmkiln.data.preprocessing import prepare_documents
+from lmkiln.data.splitting import ColumnNeeds
+from lmkiln.data.tokenizing import tokenize
+from lmkiln.recipe.data import Origin
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.reading import Origin
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.sources.resolving import resolve_source
 from lmkiln.tokenizer.stages import imported_tokenizer
@@ -60,7 +59,7 @@ def for_each_shard(books, folder, megabytes, tokenizer):
     source, documents, tokens, (checking, reading, tokenizing) = stages_of(folder / "rows", tokenizer)
     rows = [("Checksumming", checking, []), ("Reading and splitting", reading, documents.parts)]
     for kind in SIGNATURE:
-        calls = [(Part(shard), kind, Needs()) for shard in documents.parts]
+        calls = [(Part(shard), kind, ColumnNeeds()) for shard in documents.parts]
         signed, seconds = timed(lambda calls=calls: map_shards(sign_shard, calls, "Comparing"))
         rows.append((f"Signatures for `dedup: {kind}`", seconds, signed))
     for name, seconds, written in [*rows, ("Tokenizing with GPT-2", tokenizing, tokens.parts)]:

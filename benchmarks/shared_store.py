@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import print_setting, print_table, seconds_of
 
 from lmkiln.store.opening import open_store
-from lmkiln.training.kept import CHECKPOINT, Keeper, checkpoint_key, remove_checkpoints
+from lmkiln.training.checkpoint_store import CHECKPOINT, CheckpointStore, checkpoint_key, remove_checkpoints
 
 MEGABYTES, SMALL_ARTIFACTS = 256, 200
 
@@ -21,7 +21,7 @@ def measure(homes: Path) -> list[tuple[str, str]]:
     store, names = open_store(), [("small", str(number)) for number in range(SMALL_ARTIFACTS)]
     building = seconds_of(lambda: [store.find_or_build(*name, {}, _writer(b"x")) for name in names])
     confirming = seconds_of(lambda: store.find_all(names))
-    with closing(keeper := Keeper("run", print)):
+    with closing(keeper := CheckpointStore("run", print)):
         saving = seconds_of(lambda: keeper.keep(store.local.find_or_build(CHECKPOINT, key, {}, _writer(data))))
         uploading = seconds_of(keeper.close)
     os.environ["LMKILN_HOME"] = str(homes / "second")

@@ -13,20 +13,20 @@ import rustbpe
 from harness import alternate, argument_parser, print_setting, print_table, seconds_of
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from lmkiln.tokenizer.importers.tiktoken_ranks import PATTERNS
+from lmkiln.tokenizer.importers.tiktoken_files import PATTERNS
 from lmkiln.tokenizer.training import train
 
 VOCAB_SIZE = 32768
 CountTokens = Callable[[list[str]], int]
 TRAIN_ON_CORPUS = """
-import inspect, sys
+import sys
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.tasks import download, preprocess, train_tokenizer
+from lmkiln.pipeline.preparation import download, preprocess, train_tokenizer
 spec = load_recipe([], {"name": "large", "data.source": sys.argv[1], "tokenizer.vocab_size": int(sys.argv[2])})
-inputs = inspect.unwrap(download.download)(spec.data, spec.tokenizer, spec.model)
-documents = inspect.unwrap(preprocess.preprocess)(inputs, spec.data, None)
+inputs = download.run(spec)
+documents = preprocess.run(inputs, spec)
 if sys.argv[3] == "train":
-    inspect.unwrap(train_tokenizer.train_tokenizer)(documents, inputs, spec.tokenizer, None)
+    train_tokenizer.run(documents, inputs, spec)
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from lmkiln.environment import SHARING_CORES
-from lmkiln.evaluation.holdout import HeldOutText
+from lmkiln.evaluation.validation_set import ValidationSet
 from lmkiln.models.building import load_model
 from lmkiln.models.devices import choose_device
 from lmkiln.models.loss import SummedLoss
 from lmkiln.recipe.model import Shape
-from lmkiln.recipe.sampling import Sampling
-from lmkiln.recipe.training import Execution, Learning, Training
+from lmkiln.recipe.schema import Sampling
+from lmkiln.recipe.training import Execution, TrainConfig, Training
+from lmkiln.runtime.environment import SHARING_CORES
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.opening import open_store
 from lmkiln.training.job import Job
@@ -33,9 +33,9 @@ def prepared(work: Path, recipe: Callable[[], tuple[list[str], dict[str, Any]]])
     work.mkdir(exist_ok=True)
     record = work / "prepared.json"
     if not record.exists():
-        from lmkiln.corpus.tokenizing import tokenize
+        from lmkiln.data.tokenizing import tokenize
+        from lmkiln.pipeline.graph import corpus_of
         from lmkiln.recipe.loading import load_recipe
-        from lmkiln.tasks.outside_flows import corpus_of
 
         spec = load_recipe(*recipe())
         _, documents, tokenizer = corpus_of(spec)
@@ -54,9 +54,9 @@ def train_with_lmkiln(
         inputs={},
         tokens=(tokens.stage, tokens.key),
         tokenizer=tokenizer.path,
-        pretrained=pretrained,
+        initial_weights=pretrained,
         shape=shape,
-        learning=settings.part(Learning),
+        train_config=settings.part(TrainConfig),
         execution=settings.part(Execution),
         sampling=Sampling(),
         out=out,
@@ -64,7 +64,7 @@ def train_with_lmkiln(
     return launch(job, lambda event: None)
 
 
-def plain_scores(folder: Path, text: HeldOutText) -> dict[str, float]:
+def plain_scores(folder: Path, text: ValidationSet) -> dict[str, float]:
     """Every contender's model is scored alike: padded rows through transformers' own forward pass, in fp32."""
     loss = SummedLoss(load_model(folder).to(device := choose_device()), fast=False)
     with torch.no_grad():

@@ -1,1 +1,1 @@
-"""The graphs."""
+"""The Prefect flows."""

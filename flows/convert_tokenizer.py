@@ -6,8 +6,8 @@ from typing import Any
 
 from prefect import flow
 
-from lmkiln.flows.reporting import reported
-from lmkiln.tokenizer.report import describe_conversion
+from lmkiln.orchestration.reporting import reported
+from lmkiln.tokenizer.stages import describe_conversion
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def convert_tokenizer(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Convert a tokenizer's file, folder or Hub repo to a verified tokenizer.json in the folder `out`."""
-    from lmkiln.tasks.convert_tokenizer import convert_source
+    from lmkiln.pipeline.tokenizer_conversion import convert_source
 
     result = convert_source(source, Path(out), revision, pattern, check or [], open_pr, overwrite)
     for line in describe_conversion(result):

@@ -4,18 +4,18 @@ from typing import Any
 
 from prefect import flow
 
-from lmkiln.flows.graph import prepare_tokens
-from lmkiln.flows.reporting import reported
-from lmkiln.flows.summary import Summary, shown_in_prefect, summarize_data
+from lmkiln.orchestration.reporting import reported, shown_in_prefect
+from lmkiln.pipeline.graph import prepare
+from lmkiln.pipeline.preparation import preprocess
+from lmkiln.pipeline.summary import Summary, summarize_data
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.tasks.stage_task import recording_stages
+from lmkiln.tasks.stage_task import flow_context
 
 
 @flow(name="prepare-data", persist_result=False)
 @reported
 def prepare_data(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> Summary:
     """Download, clean, split and tokenize a recipe's data."""
-    spec = load_recipe(recipe, overrides)
-    with recording_stages() as stages:
-        data = prepare_tokens(spec, to_score=False)
-    return shown_in_prefect(summarize_data(spec.name, stages, data))
+    spec, context = load_recipe(recipe, overrides), flow_context()
+    data = prepare(context, spec, preprocess)
+    return shown_in_prefect(summarize_data(spec.name, context.stages, data))

@@ -1,1 +1,1 @@
-"""One thin Prefect task for each stage."""
+"""The pipeline's steps as Prefect tasks."""

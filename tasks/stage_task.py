@@ -1,100 +1,61 @@
-"""Makes a stage a Prefect task, and keeps the record of one walk through the graph."""
+"""A step of the pipeline as a Prefect task, and all else that the pipeline asks of the flow run around it."""
 
-import logging
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from functools import wraps
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any
 
-from lmkiln.redaction import redacted
-from lmkiln.scopes import scoped
-from lmkiln.store.opening import open_store
-from lmkiln.store.room import needing_room
-from lmkiln.store.stage import WouldBuild, is_looking_only
+from prefect import flow, task
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.events import emit_event
+from prefect.runtime import flow_run
+from prefect.states import Completed, State
+from prefect.utilities.annotations import opaque
 
-log = logging.getLogger(__name__)
-Stages = dict[str, dict[str, Any]]
-_walk: ContextVar[Stages] = ContextVar("walk")
-
-
-class Outcome(Protocol):
-    @property
-    def cached(self) -> bool: ...
+from lmkiln.orchestration.prefect_server import model_event
+from lmkiln.orchestration.reporting import failed, reported
+from lmkiln.pipeline.context import Context, R
+from lmkiln.runtime.addresses import flow_run_page
 
 
-P = ParamSpec("P")
-R = TypeVar("R", bound=Outcome)
+def flow_context() -> Context:
+    return Context(FlowRun())
 
 
-class Unbuilt:
-    """In a plan, stands for the result of a stage that would run, and for any part of that result."""
+class FlowRun:
+    def run_task(self, name: str, call: Callable[[], R], inputs: tuple[Any, ...]) -> R:
+        @task(name=name, cache_policy=NO_CACHE, persist_result=False)
+        def run(*inputs: Any) -> State:
+            try:
+                result = call()
+            except Exception as error:
+                return failed(error)
+            return Completed(name="Cached" if result.cached else "Completed", data=result)
 
-    def __getattr__(self, name: str) -> "Unbuilt":
-        return self
+        # Prefect draws an edge for each argument that another task returned. It need not look inside them.
+        state: Any = run(*map(opaque, inputs), return_state=True)
+        return state.result()
 
+    def run_trial(self, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
+        # The name is a function, since Prefect reads a text as a template.
+        @flow(name="sweep-trial", flow_run_name=lambda: label, persist_result=False)
+        @reported
+        def trial(settings: dict[str, Any]) -> Any:
+            return call()
 
-def recording_stages() -> AbstractContextManager[Stages]:
-    return scoped(_walk, {})
+        return trial(settings)
 
+    def origin_tags(self) -> dict[str, str]:
+        from lmkiln.tracking.description import FLOW_RUN_TAG
 
-def stage_task(name: str, describe: Callable[[Any], str]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`describe` gives the few words that follow the stage's name and time in the log."""
+        return {FLOW_RUN_TAG: flow_run_page(flow_run.id), "mlflow.source.name": f"{flow_run.flow_name}/{flow_run.name}"}
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @wraps(function)
-        def walk(*args: P.args, **kwargs: P.kwargs) -> R:
-            if is_looking_only():
-                return _look_up(name, function, args, kwargs)
-            started = time.monotonic()
-            result = _run_as_task(name, function, args, kwargs)
-            status, seconds = "cached" if result.cached else "built", time.monotonic() - started
-            _walk.get({})[name] = {"status": status, "seconds": round(seconds, 3)}
-            log.info("%-15s %-6s %6.1f s  %s", name, status, seconds, describe(result))
-            return result
+    def show_link(self, mlflow_url: str) -> None:
+        create_link_artifact(
+            mlflow_url, "This run in MLflow", key="mlflow-run", description="Curves, samples and the model"
+        )
 
-        return walk
+    def show_data_report(self, markdown: str) -> None:
+        create_markdown_artifact(markdown, key="data-report")
 
-    return decorate
-
-
-def failed(error: Exception) -> Any:
-    """The state to return for an error. Raised, Prefect would log a traceback and store its text, secrets and all."""
-    from prefect.states import Failed
-
-    return Failed(message=redacted(str(error)).partition("\n")[0] or type(error).__name__, data=error)
-
-
-def _run_as_task(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Not at the top: `plan` and `inspect` walk the graph without Prefect, and would wait a second for it.
-    from prefect import task
-    from prefect.cache_policies import NO_CACHE
-    from prefect.states import Completed, State
-    from prefect.utilities.annotations import opaque
-
-    def run(*inputs: Any) -> State:
-        try:
-            with needing_room(open_store().root):
-                result = function(*args, **kwargs)
-        except Exception as error:
-            return failed(error)
-        return Completed(name="Cached" if result.cached else "Completed", data=result)
-
-    # Prefect draws an edge for each argument that another task returned. It need not look inside them.
-    state = task(name=name, cache_policy=NO_CACHE, persist_result=False)(run)(*map(opaque, args), return_state=True)
-    return state.result()
-
-
-def _look_up(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    stages = _walk.get()
-    if any(isinstance(argument, Unbuilt) for argument in (*args, *kwargs.values())):
-        stages[name] = {"status": "may run", "reason": "follows a stage that would run"}
-        return Unbuilt()
-    try:
-        result = function(*args, **kwargs)
-    except WouldBuild as miss:
-        stages[name] = {"status": "would run", "reason": str(miss)}
-        return Unbuilt()
-    stages[name] = {"status": "cached", "reason": ""}
-    return result
+    def announce(self, model: str, outcome: str, version: int, reason: str, url: str) -> None:
+        emit_event(**model_event(model, outcome, version, reason, url))

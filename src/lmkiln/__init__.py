@@ -17,8 +17,8 @@ from lmkiln.api import (
     sweep,
     train,
 )
-from lmkiln.environment import configure_dependencies
-from lmkiln.errors import KilnError
+from lmkiln.runtime.environment import configure_dependencies
+from lmkiln.runtime.errors import KilnError
 
 __all__ = [
     "KilnError",

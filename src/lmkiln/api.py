@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lmkiln.environment import collecting_seldom
+from lmkiln.runtime.environment import collecting_seldom
 
 Recipes = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any] | None
@@ -26,16 +26,16 @@ def plan(recipe: Recipes, overrides: Overrides = None) -> dict[str, Any]:
     from lmkiln.recipe.loading import load_recipe
 
     spec = load_recipe(recipe, overrides)
-    from lmkiln.flows.planning import plan_stages
+    from lmkiln.pipeline import graph
 
-    return {"name": spec.name, "stages": plan_stages(spec)}
+    return {"name": spec.name, "stages": graph.plan(spec)}
 
 
 def inspect(
     recipe: Recipes, overrides: Overrides = None, *, tokens: bool = False, limit: int = 10
 ) -> list[dict[str, Any]]:
     """Documents as the model will see them; with `tokens`, their ids and loss mask. A limit of 0 means all."""
-    from lmkiln.inspecting import inspect_documents
+    from lmkiln.pipeline.inspection import inspect_documents
     from lmkiln.recipe.loading import load_recipe
 
     views, _ = inspect_documents(load_recipe(recipe, overrides), tokens, limit)
@@ -47,8 +47,8 @@ def export_dataset(
 ) -> dict[str, Any]:
     """Write a recipe's tokens to a folder, for `datasets.load_from_disk`."""
     from lmkiln.exports import dataset
+    from lmkiln.pipeline.graph import corpus_of
     from lmkiln.recipe.loading import load_recipe
-    from lmkiln.tasks.outside_flows import corpus_of
 
     spec, folder = load_recipe(recipe, overrides), Path(out).expanduser()
     dataset.check_export(folder, pad_to)
@@ -73,7 +73,7 @@ def generate(
     A condition that is not given takes a random level, or with `all_levels` each in turn. `watch` is shown a lone
     sample as it grows. `sampling` takes the keys of a recipe's `sampling`, over the model's own defaults.
     """
-    from lmkiln.generating import generate_samples
+    from lmkiln.pipeline.generation import generate_samples
 
     prompts = [prompt] if isinstance(prompt, str) else prompt
     if count < 1 or not prompts:
@@ -91,7 +91,7 @@ def publish(
     **card: Any,
 ) -> dict[str, Any]:
     """Send a folder, a Hub id or NAME@champion to the Hub. `card` takes the other keys of a recipe's `publish`."""
-    from lmkiln.tasks.publish_by_hand import publish_model
+    from lmkiln.pipeline.publishing import publish_model
 
     return publish_model(str(model), repo, card | {"private": private}, dry_run, Path(out) if out else None)
 
@@ -105,7 +105,7 @@ def init(folder: str | Path) -> dict[str, Any]:
 
 def doctor(recipe: Recipes = (), overrides: Overrides = None) -> list[dict[str, Any]]:
     """Check the devices, the services, the store and access to the Hub."""
-    from lmkiln.onboarding.checks import run_checks
+    from lmkiln.onboarding.doctor import run_checks
 
     return run_checks(recipe, overrides)
 
@@ -136,16 +136,17 @@ def evaluate(model: str | Path, recipe: Recipes, overrides: Overrides = None) ->
     from lmkiln.recipe.loading import load_recipe
 
     spec = load_recipe(recipe, overrides)
-    from lmkiln.evaluating import evaluate_model
+    from lmkiln.pipeline.scoring import evaluate_model
 
     return evaluate_model(str(model), spec)
 
 
 def promote(name: str, version: int | str) -> dict[str, Any]:
     """Make a version the champion, and send it to wherever the model was last published."""
-    from lmkiln.tasks.promote import promote_version
+    from lmkiln.orchestration.prefect_server import model_event, send_event
+    from lmkiln.pipeline.promotion import promote_version
 
-    return promote_version(name, str(version))
+    return promote_version(name, str(version), lambda *facts: send_event(model_event(*facts)))
 
 
 def schedule(
@@ -157,19 +158,19 @@ def schedule(
     off: bool = False,
 ) -> dict[str, Any]:
     """Turn a recipe's retraining on or off, in prefect.yaml and on the server."""
+    from lmkiln.orchestration.schedules import set_schedule
     from lmkiln.recipe.loading import recipe_list
-    from lmkiln.services.scheduling import set_schedule
 
     return set_schedule(recipe_list(recipe), overrides or {}, cron, timezone, off)
 
 
 def run_flow(name: str, **parameters: Any) -> Any:
     """Run the flow of that name in lmkiln.flows, with the running Prefect server or one started for the run."""
-    from lmkiln.services.prefect_server import server_for_a_run
-    from lmkiln.terminal import showing_on_terminal
+    from lmkiln.orchestration.prefect_server import server_for_a_run
+    from lmkiln.runtime.terminal import showing_on_terminal
 
     with collecting_seldom(), server_for_a_run() as address:
-        from lmkiln.flows.foreground import run_here
+        from lmkiln.orchestration.foreground import run_here
 
         flow = getattr(import_module(f"lmkiln.flows.{name}"), name)
         with showing_on_terminal():

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from lmkiln.errors import KilnError
-from lmkiln.progress import progress
-from lmkiln.terminal import showing_on_terminal
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.progress import progress
+from lmkiln.runtime.terminal import showing_on_terminal
 
 HOSTILE = "a\x1b]0;owned\x07\x9b2J\rb"
 SHOWN = r"a\x1b]0;owned\x07\x9b2J\rb"
@@ -17,7 +17,8 @@ def command(body):
     """Through the real entry point, as a command that takes no care of what it prints."""
     script = f"""
 import sys
-from lmkiln.cli import app, output
+from lmkiln.cli import app
+from lmkiln.cli import arguments
 text = {HOSTILE!r}
 @app.app.command()
 def careless():
@@ -39,7 +40,7 @@ def test_json_holds_none_and_reads_back():
 
 
 def test_logs_progress_and_errors_hold_none(capsys, monkeypatch):
-    monkeypatch.setattr("lmkiln.terminal.throttled", lambda show, *_: show)
+    monkeypatch.setattr("lmkiln.runtime.terminal.throttled", lambda show, *_: show)
     with showing_on_terminal(), progress(HOSTILE, 2, "rows") as work:
         logging.getLogger("lmkiln.report").info("Level %s", HOSTILE)
         work.advance(1)

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lmkiln.cli.tokenizer import app
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.training import train
 from tests.hub_stand_in import hub_stand_in
 

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 
 from benchmarks.nights import GARBAGE
-from lmkiln.corpus.documents import on_side, read_documents
-from lmkiln.corpus.fingerprints import Fingerprint
-from lmkiln.corpus.held_out import HeldOut
-from lmkiln.corpus.preprocessing import prepare_documents
-from lmkiln.corpus.rereading import Corpus
+from lmkiln.data.documents import in_split, read_documents
+from lmkiln.data.fingerprints import Fingerprint
+from lmkiln.data.holdout import HeldOut
+from lmkiln.data.preprocessing import prepare_documents
+from lmkiln.data.rereading import Corpus
 from lmkiln.evaluation.data_record import DataRecord
 from lmkiln.evaluation.gate import Entrant, hold_against, hold_against_start
 from lmkiln.evaluation.screening import Screening
+from lmkiln.recipe.data import Origin
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.reading import Origin
 from lmkiln.sources.resolving import resolve_source
 
 
@@ -60,7 +60,7 @@ class Night:
         source = resolve_source(spec.data.part(Origin))
         held_out = HeldOut(prepare_documents(source, None, spec.data, None), None)
         self.corpus = Corpus(held_out, [source], spec.data)
-        trained = (batch["text"].filter(on_side(batch, "train")) for batch in read_documents(held_out.documents))
+        trained = (batch["text"].filter(in_split(batch, "train")) for batch in read_documents(held_out.documents))
         model = replace(Trigrams.of("".join(text for some in trained for text in some.to_pylist())), handicap=handicap)
         record = DataRecord.of(self.corpus, held_out.sample(held_out.fingerprints["train"]), Fingerprint(), recipe)
         self.entrant = Entrant(version, model, record)

@@ -2,7 +2,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from lmkiln.evaluation.generation import continue_prompts
-from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.schema import Sampling
 
 END = 3
 

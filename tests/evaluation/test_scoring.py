@@ -9,8 +9,8 @@ from scipy import stats
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lmkiln.corpus.framing import Framing
-from lmkiln.evaluation.scores import bits_of, compare
+from lmkiln.data.templates import PromptFormat
+from lmkiln.evaluation.comparison import bits_of, compare
 from lmkiln.evaluation.scoring import Scorer
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.encoder import Encoder
@@ -55,7 +55,7 @@ def score(tokenizer, context_length=128, template=None, closes=True):
         "closes": [closes] * len(TEXTS),
     }
     rows = pa.record_batch({"text": pa.array(TEXTS, pa.large_string()), **marks})
-    return Scorer(new_model(encoder.vocab_size), encoder, Framing(template), context_length).scores(rows)
+    return Scorer(new_model(encoder.vocab_size), encoder, PromptFormat(template), context_length).scores(rows)
 
 
 def compared(ours, theirs, sizes=SIZES):

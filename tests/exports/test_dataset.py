@@ -6,7 +6,7 @@ import pytest
 from datasets import load_from_disk
 
 import lmkiln
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 END = 50256
 PLAIN = "name: plain\ndata: {source: texts}\ntokenizer: {source: openai-community/gpt2}\n"

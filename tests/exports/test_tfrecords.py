@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 END, ROW = 50256, 2049
 SEPARATOR = "<|endoftext|>"
@@ -97,8 +97,8 @@ def test_rows_are_those_of_a_plain_reference(export, files, reference, flags, se
 
 
 def test_files_read_in_pieces_give_the_same_rows(export, files, reference, monkeypatch):
-    for module in ("rows", "decoding", "text"):
-        monkeypatch.setattr(f"lmkiln.corpus.readers.{module}.BATCH_BYTES", 500)
+    for module in ("interface", "decoding", "text"):
+        monkeypatch.setattr(f"lmkiln.data.readers.{module}.BATCH_BYTES", 500)
     assert read_rows(export("tfrecords", "in", "name")["path"]) == plain_rows(files, reference)
 
 

@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from lmkiln.services.addresses import free_port
+from lmkiln.runtime.addresses import free_port
 
 ROOT = Path(__file__).parents[2]
 

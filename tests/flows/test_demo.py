@@ -18,7 +18,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from lmkiln.services.addresses import free_port
+from lmkiln.runtime.addresses import free_port
 from tests.hub_stand_in import serving
 
 STAGES = ["download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register"]

@@ -19,7 +19,7 @@ import pyarrow.csv
 import pytest
 from mlflow import MlflowClient
 
-from lmkiln.flows.summary import STAGES
+from lmkiln.pipeline.summary import STAGES
 from lmkiln.sources.synthetic import synthetic_captions
 from tests.hub_stand_in import hub_stand_in, serving
 

@@ -10,9 +10,9 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 import lmkiln
 from benchmarks import nights
-from lmkiln.errors import KilnError
 from lmkiln.evaluation import stage
-from lmkiln.services.prefect_server import server_for_a_run
+from lmkiln.orchestration.prefect_server import server_for_a_run
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
 from lmkiln.tracking.client import connection
 

@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from playwright.sync_api import expect, sync_playwright
 
-from lmkiln.printable import printable
+from lmkiln.runtime.formatting import printable
 
 TINY = "demo 'model.config={hidden_size: 32}' train.steps=30 train.evaluate_every=10"
 SLOW, GOOD, DIVERGING = 0.002, 0.04, 1e30
@@ -101,7 +101,8 @@ def test_mlflow_loads_the_champion_and_it_generates(project, sweep, client):
 
 def test_a_run_whose_evaluation_fails_is_failed_although_it_trained(project, first, client):
     script = (
-        "from lmkiln.flows import graph; graph.evaluate = lambda *_: 1 / 0; from lmkiln.cli.app import main; main()"
+        "from lmkiln.pipeline import training; training.exported_model = lambda *_: 1 / 0;"
+        "from lmkiln.cli.app import main; main()"
     )
     assert project.shell(f"python -c '{script}' train {TINY} train.lr={SLOW} name=spoilt", check=False).returncode
     (run,) = client.search_runs([client.get_experiment_by_name("spoilt").experiment_id])

@@ -12,8 +12,8 @@ import psutil
 import pyarrow.csv
 import pytest
 
-from lmkiln.services.addresses import free_port
-from lmkiln.services.prefect_server import server_for_a_run
+from lmkiln.orchestration.prefect_server import server_for_a_run
+from lmkiln.runtime.addresses import free_port
 from lmkiln.sources.synthetic import synthetic_captions
 
 LMKILN = [sys.executable, "-c", "from lmkiln.cli.app import main; main()"]

@@ -21,13 +21,13 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import lmkiln
-from lmkiln.corpus.documents import read_documents
-from lmkiln.errors import KilnError
+from lmkiln.data.documents import read_documents
+from lmkiln.orchestration.prefect_server import server_for_a_run
+from lmkiln.pipeline.graph import corpus_of
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.services.mlflow_server import tracking_uri
-from lmkiln.services.prefect_server import server_for_a_run
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.synthetic import synthetic_captions
-from lmkiln.tasks.outside_flows import corpus_of
+from lmkiln.tracking.server import tracking_uri
 
 TINY = {"model.config": {"hidden_size": 32}, "train.steps": 30}
 DATA_STAGES = ["download", "preprocess", "train-tokenizer", "tokenize"]
@@ -228,7 +228,7 @@ def test_a_few_pages_of_text_get_a_holdout_and_a_gate_that_scores_nothing_traine
     pages = TINY | {"name": "pages", "data.source": tmp_path / "pages.txt", "data.document": "line"}
     write(list(dict.fromkeys(synthetic_captions()["texts"].to_pylist()))[:200])
     usual, wider = sides(0.05), sides(0.2)
-    few = [text for text, side in usual.items() if side == "train"][:40]
+    few = [text for text, split_name in usual.items() if split_name == "train"][:40]
     write(few)
     assert lmkiln.prepare("text", pages)["data"]["holdout_tokens"] == 0
     with pytest.raises(KilnError, match="No text fell into the holdout"):

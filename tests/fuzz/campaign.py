@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 TARGETS = dict.fromkeys(["recipes", "overrides", "templates", "helibrunna"], "settings") | dict.fromkeys(
     ["tokenizer_pickles", "torch_files", "archives", "tables"], "files"
@@ -42,7 +42,7 @@ class Forbidden(BaseException):
 
 
 def _forbid(event, arguments):
-    is_our_helper = event == "subprocess.Popen" and arguments[1][-1] == "lmkiln.confined"
+    is_our_helper = event == "subprocess.Popen" and arguments[1][-1] == "lmkiln.runtime.sandbox"
     if event in FORBIDDEN and not is_our_helper:
         raise Forbidden(event)
 

@@ -17,12 +17,12 @@ import tiktoken
 import torch
 from fsspec.compression import compr
 
-from lmkiln.corpus.readers.reading import ReadReport, describe_reading, read_shard
-from lmkiln.corpus.shards import plan_shards
-from lmkiln.recipe.reading import Origin, Reading
+from lmkiln.data.readers.reading import ReadReport, describe_reading, read_shard
+from lmkiln.data.shards import plan_shards
+from lmkiln.recipe.data import Origin, Reading
 from lmkiln.sources.resolving import resolve_source
-from lmkiln.tokenizer.importers.nanochat_pickle import import_pickle
 from lmkiln.tokenizer.importers.sidecars import Sidecars
+from lmkiln.tokenizer.importers.tiktoken_files import import_pickle
 from tests.fuzz.mutations import SCALARS, spoil_bytes, spoil_tree
 
 ROWS = [{"text": f'Row {number}, "é"', "score": number / 2, "meta": {"id": number}} for number in range(4)]

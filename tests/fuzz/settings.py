@@ -5,9 +5,8 @@ from functools import cache
 
 import pyarrow as pa
 
-from lmkiln.corpus.framing import Framing
-from lmkiln.recipe.helibrunna import import_helibrunna
-from lmkiln.recipe.helibrunna_models import TYPES
+from lmkiln.data.templates import PromptFormat
+from lmkiln.recipe.helibrunna import TYPES, import_helibrunna
 from lmkiln.recipe.loading import builtin_recipes, load_recipe, split_arguments
 from lmkiln.recipe.mistakes import _all_keys
 from lmkiln.recipe.schema import Recipe
@@ -85,10 +84,12 @@ def templates(rng, folder):
     (folder / "template.json").write_text(json.dumps(template))
 
     def render():
-        framing = Framing(_load([], {"name": "t", "data.source": "t.csv", "prompt.template": template}).prompt.template)
-        cells = {"text": ["{a}"]} | {f"column:{name}": ["{text}"] for name in framing.columns}
+        prompt_format = PromptFormat(
+            _load([], {"name": "t", "data.source": "t.csv", "prompt.template": template}).prompt.template
+        )
+        cells = {"text": ["{a}"]} | {f"column:{name}": ["{text}"] for name in prompt_format.columns}
         batch = pa.record_batch({name: pa.array(values, pa.large_string()) for name, values in cells.items()})
-        assert "{a}" in framing.render(batch)[0].as_py()
+        assert "{a}" in prompt_format.render(batch)[0].as_py()
 
     return render
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from lmkiln.models.architectures import config_values
 from lmkiln.models.building import new_model
-from lmkiln.models.configuring import config_values
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 4}
 TINY_CONFIGS = {

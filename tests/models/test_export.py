@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from inspect import unwrap
 
 import pytest
 import torch
@@ -9,15 +8,15 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lmkiln.evaluation.writer import Writer
+from lmkiln.evaluation.generation import TextGenerator
+from lmkiln.models.architectures import config_values
 from lmkiln.models.building import load_model, new_model
-from lmkiln.models.configuring import config_values
 from lmkiln.models.export import exported_model
+from lmkiln.pipeline.graph import corpus_of
+from lmkiln.pipeline.preparation import tokenize
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.artifact import Artifact
-from lmkiln.tasks.outside_flows import corpus_of
-from lmkiln.tasks.tokenize import tokenize
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 GROUPED = SIZES | {"num_key_value_heads": 2}
@@ -30,7 +29,7 @@ IDS = torch.arange(40)[None]
 def prepared():
     spec = load_recipe("demo", {"prompt": None})
     _, documents, tokenizer = corpus_of(spec)
-    return spec, tokenizer, unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
+    return spec, tokenizer, tokenize.run(documents, tokenizer, spec.data, spec.prompt)
 
 
 @pytest.fixture
@@ -109,7 +108,7 @@ def test_each_weight_has_the_type_that_it_has_in_the_base(export, base, form, tm
     assert settings(folder, "model.safetensors.index.json")["metadata"]["total_size"] == size
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
     # Most CPUs have no units for bf16, and it would round a score.
-    assert Writer.load(folder, "cpu").model.dtype == torch.float32
+    assert TextGenerator.load(folder, "cpu").model.dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkiln.batching.batch import Targets
-from lmkiln.batching.examples import Examples
-from lmkiln.models import head
+from lmkiln.data.batching import Examples
+from lmkiln.data.micro_batches import Targets
+from lmkiln.models import loss as head
 from lmkiln.models.folded_layer import FoldedLayer, fold_layers
 from lmkiln.models.kernels import fuse_activations
 from lmkiln.models.lora import add_adapter

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import lmkiln
 from lmkiln.cli.app import app
-from lmkiln.services import addresses
+from lmkiln.runtime import addresses
 from tests.hub_stand_in import hub_stand_in
 
 

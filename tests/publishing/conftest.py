@@ -2,23 +2,22 @@ import json
 import shutil
 from dataclasses import replace
 from functools import cache, partial
-from inspect import unwrap
 
 import pytest
 import torch
 
-from lmkiln.batching.examples import Examples, cut_to_context
-from lmkiln.corpus.tokens import open_tokens
+from lmkiln.data.batching import Examples, cut_to_context
+from lmkiln.data.tokens import open_tokens
 from lmkiln.evaluation.reference import REFERENCE_FILE, Reference, write_reference
 from lmkiln.models.building import load_model, new_model
 from lmkiln.models.export import exported_model
 from lmkiln.models.loss import SummedLoss
+from lmkiln.pipeline.graph import corpus_of
+from lmkiln.pipeline.preparation import tokenize
 from lmkiln.publishing.release import Release
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.artifact import Artifact
-from lmkiln.tasks.outside_flows import corpus_of
-from lmkiln.tasks.tokenize import tokenize
 from tests.hub_stand_in import hub_stand_in
 
 CONTEXT = 80
@@ -74,7 +73,7 @@ def exported(tmp_path_factory, kinds):
     def export(kind, seed):
         spec, folder = load_recipe("demo", kinds[kind]), tmp_path_factory.mktemp("weights")
         _, documents, tokenizer = corpus_of(spec)
-        tokens = unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
+        tokens = tokenize.run(documents, tokenizer, spec.data, spec.prompt)
         torch.manual_seed(seed)
         sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": CONTEXT, "initializer_range": 0.5}
         new_model("gpt2", sizes, tokens.counts["vocab_size"]).save_pretrained(folder)

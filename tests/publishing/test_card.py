@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import lmkiln
-from lmkiln.corpus.framing import Framing, load_framing
-from lmkiln.errors import KilnError
-from lmkiln.publishing.card import model_card
-from lmkiln.publishing.public_recipe import HIDDEN
+from lmkiln.data.templates import PromptFormat, load_prompt_format
+from lmkiln.publishing.card import HIDDEN, model_card
 from lmkiln.publishing.upload import upload
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.encoder import load_encoder
 from tests.publishing.conftest import SENDERS, SYSTEM
 
@@ -47,7 +46,9 @@ def test_the_usage_example_runs_from_the_hub_on_the_prompt_of_training(hub, rele
     card, ran = ModelCard(hub.files(REPO)["README.md"].decode()), {}
     exec(blocks(card)["python"], ran)
     folder = model.model.place
-    assert ran["inputs"].input_ids[0].tolist() == load_framing(folder).prompt_ids(load_encoder(folder), values, text)
+    assert ran["inputs"].input_ids[0].tolist() == load_prompt_format(folder).prompt_ids(
+        load_encoder(folder), values, text
+    )
     assert ran["output"].shape[1] > ran["length"]
     assert "4711" not in card.content
 
@@ -116,7 +117,7 @@ def test_the_recipe_is_shown_without_paths_hosts_or_secrets(release, tmp_path, m
 @given(st.lists(st.sampled_from(["```", "````", "\n", '"', "\\", "---", "é", "<b>", "/", "a", "\u2028"]), min_size=1))
 def test_any_wording_of_a_template_stays_text(release, pieces):
     model, wording = release(recipe={}), "".join(pieces)
-    Framing(wording + "{text}").save(model.model.place)
+    PromptFormat(wording + "{text}").save(model.model.place)
     shown, ran = blocks(card_of(model)), {}
     exec(re.search("^prompt = .*", shown["python"], re.MULTILINE)[0], ran)
     assert (ran["prompt"], shown["text"]) == (wording, wording + "{text}\n")

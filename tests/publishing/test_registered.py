@@ -4,14 +4,15 @@ import pytest
 from huggingface_hub import ModelCard
 
 import lmkiln
-from lmkiln.recipe.publishing import Publishing
-from lmkiln.services.mlflow_server import artifact_root
+from lmkiln.pipeline.context import Context
+from lmkiln.pipeline.graph import publish
+from lmkiln.pipeline.publishing import republish
+from lmkiln.recipe.loading import load_recipe
+from lmkiln.recipe.schema import Publishing
 from lmkiln.store.artifact import Artifact
-from lmkiln.store.stage import looking_only
-from lmkiln.tasks.publish import publish, republish
-from lmkiln.tasks.stage_task import recording_stages
 from lmkiln.tracking.client import connection
-from lmkiln.tracking.registry import add_version
+from lmkiln.tracking.registry import MODEL, add_version
+from lmkiln.tracking.server import artifact_root
 
 REPO = "me/model"
 
@@ -23,13 +24,13 @@ def register(client, experiment, release):
     for name, score in release.scores.items():
         client.log_metric(run.info.run_id, name, score)
     model = Artifact("export", "", str(release.version), release.model.place, {})
-    add_version(client, "demo", run, model, {}, add_files=lambda folder: None)
+    add_version(client, "demo", run, {MODEL: model}, {})
 
 
 def planned(settings):
-    with looking_only(), recording_stages() as stages:
-        publish("demo", settings)
-    return stages["publish"]["status"]
+    context = Context(dry_run=True)
+    context.run(publish, None, load_recipe("demo").model_copy(update={"publish": settings}))
+    return context.stages["publish"]["status"]
 
 
 def test_a_repo_follows_the_champion_only_once_the_champion_was_sent_there(hub, release):

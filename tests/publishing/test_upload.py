@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lmkiln.errors import KilnError
 from lmkiln.publishing.access import check_access
 from lmkiln.publishing.upload import is_untouched, upload
-from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.schema import Publishing
+from lmkiln.runtime.errors import KilnError
 
 REPO = "me/model"
 PRIVATE, PUBLIC = Publishing(), Publishing(private=False)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.grid import load_trials, split_grid
+from lmkiln.runtime.errors import KilnError
 
 
 def test_commas_part_values_unless_they_lie_in_brackets_quotes_or_a_template():

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from lmkiln.cli.recipe import app
-from lmkiln.errors import KilnError
+from lmkiln.cli.project import app
+from lmkiln.models.architectures import config_values
 from lmkiln.models.building import new_model
-from lmkiln.models.configuring import config_values
 from lmkiln.recipe.helibrunna import import_helibrunna
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.yaml_text import format_yaml
+from lmkiln.runtime.errors import KilnError
 
 JOB = """
 training:

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.loading import builtin_recipes, load_recipe, split_arguments
 from lmkiln.recipe.reference import reference
 from lmkiln.recipe.schema import Recipe
+from lmkiln.runtime.errors import KilnError
 
 PLAIN = "name: café\ndata:\n  source: texts/*.txt\ntrain:\n  lr: 1e-3\n"
 

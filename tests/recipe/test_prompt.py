@@ -1,7 +1,7 @@
 import pytest
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.loading import load_recipe
+from lmkiln.runtime.errors import KilnError
 
 
 @pytest.mark.parametrize(

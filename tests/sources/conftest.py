@@ -4,7 +4,7 @@ import socket
 import pytest
 from huggingface_hub import constants
 
-from lmkiln.recipe.reading import Origin
+from lmkiln.recipe.data import Origin
 from lmkiln.sources import downloads
 from lmkiln.sources.resolving import resolve_source
 from tests.hub_stand_in import hub_stand_in

@@ -1,7 +1,7 @@
 import pytest
 from s3fs import S3FileSystem
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.source import SourceUnavailable
 from tests.s3_stand_in import CUT
 

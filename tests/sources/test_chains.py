@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from lmkiln.errors import KilnError
-from lmkiln.sources import expansion
+from lmkiln.runtime.errors import KilnError
+from lmkiln.sources import archives
 
 MEMBERS = {"in/a.txt": b"a", "in/b.txt": b"b", "in/c.png": b"c", "other.txt": b"o"}
 
@@ -44,7 +44,7 @@ def test_a_members_name_cannot_lead_out_of_the_store(resolve, tmp_path, home):
 
 
 def test_expansion_is_limited(resolve, tmp_path, monkeypatch):
-    monkeypatch.setattr(expansion, "ALWAYS_ALLOWED_BYTES", 1000)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 1000)
     chain = f"zip://a.txt::{write_zip(tmp_path / 'a.zip', {'a.txt': b'a' * 1_000_000})}"
     with pytest.raises(KilnError, match=r"data\.max_expansion"):
         resolve(chain)

@@ -6,7 +6,7 @@ import sys
 SCRIPT = """
 import json, sys
 from lmkiln import KilnError
-from lmkiln.recipe.reading import Origin
+from lmkiln.recipe.data import Origin
 from lmkiln.sources.resolving import resolve_source
 
 for settings in json.loads(sys.argv[1]):

@@ -6,9 +6,9 @@ import threading
 import pytest
 from huggingface_hub import constants
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.source import SourceUnavailable
-from lmkiln.store.stage import WouldBuild, looking_only
+from lmkiln.store.stage import WouldBuild, dry_running
 
 GLOB = "hf://me/repo/**/data.pt"
 
@@ -35,7 +35,7 @@ def test_a_wildcard_in_the_name_takes_all_and_a_new_commit_costs_only_what_chang
     hub.add_commit("me/set", {"a.txt": "a", "b.txt": "b"}, kind="dataset")
     resolve("hf://datasets/me/set/*.txt")
     hub.add_commit("me/set", {"a.txt": "a", "b.txt": "B"}, kind="dataset")
-    with looking_only(), pytest.raises(WouldBuild):
+    with dry_running(), pytest.raises(WouldBuild):
         resolve("hf://datasets/me/set/*.txt")
     assert contents(resolve("hf://datasets/me/set/*.txt")) == {"a.txt": b"a", "b.txt": b"B"}
     assert sorted(hub.downloads()) == ["a.txt", "b.txt", "b.txt"]
@@ -71,7 +71,7 @@ def test_a_url_without_a_repo_shows_the_form(resolve):
 
 XET_SCRIPT = """
 import signal
-from lmkiln.progress import showing_progress
+from lmkiln.runtime.progress import showing_progress
 from lmkiln.sources.repos import resolve_repo
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from lmkiln.errors import KilnError
 from lmkiln.onboarding.project import make_project
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store import checksums
-from lmkiln.store.stage import WouldBuild, looking_only
+from lmkiln.store.stage import WouldBuild, dry_running
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_changed_byte_is_noticed_whatever_size_and_times_say(resolve, tmp_path
         with path.open("r+b") as file:
             file.write(b"b")
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    with looking_only(), pytest.raises(WouldBuild, match="changed: data"):
+    with dry_running(), pytest.raises(WouldBuild, match="changed: data"):
         resolve(path)
     after = resolve(path)
     assert after.checksum != before.checksum

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.store.stage import WouldBuild, looking_only
+from lmkiln.store.stage import WouldBuild, dry_running
 
 FILES = {"config.json": "{}", "model.safetensors": "weights"}
 
@@ -18,7 +18,7 @@ def test_a_hub_repo_is_known_by_its_commit_and_downloads_only_what_is_fetched(hu
     commit = hub.add_commit("me/model", FILES)
     repo = resolve_repo("me/model")
     assert (repo.commit, repo.checksum, repo.files) == (commit, commit, list(FILES))
-    with looking_only(), pytest.raises(WouldBuild):
+    with dry_running(), pytest.raises(WouldBuild):
         repo.fetch(["config.json"])
     assert not hub.downloads()
     assert (repo.fetch(["config.json"]) / "config.json").read_text() == "{}"

@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 from datasets import Dataset, DatasetDict
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 
 @pytest.fixture

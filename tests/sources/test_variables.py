@@ -5,11 +5,11 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from lmkiln.errors import KilnError
-from lmkiln.redaction import redacting_logs
-from lmkiln.sources.kinds import Kind
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import redacting_logs
+from lmkiln.sources.source import Kind
 from lmkiln.sources.variables import hiding_variables
-from lmkiln.store.stage import WouldBuild, looking_only
+from lmkiln.store.stage import WouldBuild, dry_running
 from tests.hub_stand_in import serving
 
 ROWS = b'{"text": "a"}\n'
@@ -85,7 +85,7 @@ def test_nor_does_any_other_refusal(resolve, web, hub, monkeypatch, source, valu
 )
 def test_a_file_is_named_for_the_variable_and_read_as_before(resolve, web, monkeypatch, path, name, kind):
     monkeypatch.setenv("CORPUS", url := f"{web}/{path}")
-    with looking_only(), pytest.raises(WouldBuild, match=r"^\$\{CORPUS\} has no ETag"):
+    with dry_running(), pytest.raises(WouldBuild, match=r"^\$\{CORPUS\} has no ETag"):
         resolve("${CORPUS}")
     source = resolve("${CORPUS}")
     assert [(file.name, file.kind) for file in source.files] == [(name, kind)]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources import downloads
 from lmkiln.sources.source import SourceUnavailable
-from lmkiln.store.stage import WouldBuild, looking_only
+from lmkiln.store.stage import WouldBuild, dry_running
 from tests.hub_stand_in import serving
 
 BODY = random.Random(0).randbytes(100_000)
@@ -67,7 +67,7 @@ def test_a_second_run_asks_for_the_etag_and_downloads_nothing(resolve, contents,
 def test_a_changed_file_is_downloaded_again_but_not_by_a_plan(resolve, contents, server):
     resolve(server.file)
     server.body = BODY[::-1]
-    with looking_only(), pytest.raises(WouldBuild, match="changed"):
+    with dry_running(), pytest.raises(WouldBuild, match="changed"):
         resolve(server.file)
     assert server.sent == len(BODY)
     assert contents(resolve(server.file)) == {"data.txt": BODY[::-1]}

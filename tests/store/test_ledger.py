@@ -1,13 +1,13 @@
 import subprocess
 import sys
 
-from lmkiln.store.ledger import Ledger
 from lmkiln.store.opening import open_store
+from lmkiln.store.pruning import Ledger
 
 # Each run is a process of its own, since whatever a living one has used is spared.
 RUN = """
 import logging, os, sys
-from lmkiln.store.ledger import Ledger
+from lmkiln.store.pruning import Ledger
 from lmkiln.store.stage import stage
 
 @stage("word", version=1)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from lmkiln.store.disk_space import DiskFull
 from lmkiln.store.opening import open_store
-from lmkiln.store.room import DiskFull
 
 KEY, MEGABYTE = "a" * 32, 1 << 20
 # The store is a file system of 2 MB that only this script sees.

@@ -9,15 +9,13 @@ import pytest
 from typer.testing import CliRunner
 
 from lmkiln.cli.cache import app
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store import inventory, pruning
-from lmkiln.store.artifact import Composite
-from lmkiln.store.bucket import Bucket
+from lmkiln.store.artifact import Composite, manifest_bytes
 from lmkiln.store.folder import noting_use
-from lmkiln.store.manifests import manifest_bytes
 from lmkiln.store.opening import open_store, using_store
 from lmkiln.store.s3 import PIECE_BYTES, Objects, StoreUnavailable
-from lmkiln.store.shared import SharedStore
+from lmkiln.store.shared import Bucket, SharedStore
 from tests.s3_stand_in import CUT, DROP, LOSE_REPLY
 
 KEY, PARTS = "a" * 32, ("b" * 32, "c" * 32)

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Composite
 from lmkiln.store.folder import Store
-from lmkiln.store.keys import Unhashed
 from lmkiln.store.opening import open_store
-from lmkiln.store.stage import WouldBuild, looking_only, stage
+from lmkiln.store.stage import Unhashed, WouldBuild, dry_running, stage
 
 
 @stage("repeat", version=1)
@@ -56,10 +55,10 @@ def test_a_path_cannot_be_part_of_a_key():
 
 
 def test_a_plan_builds_nothing_and_names_what_changed():
-    with looking_only(), pytest.raises(WouldBuild, match="never built"):
+    with dry_running(), pytest.raises(WouldBuild, match="never built"):
         repeat("a")
     repeat("a")
-    with looking_only(), pytest.raises(WouldBuild, match=r"changed: times$"):
+    with dry_running(), pytest.raises(WouldBuild, match=r"changed: times$"):
         repeat("a", 3)
     assert len(open_store().keys("repeat")) == 1
 

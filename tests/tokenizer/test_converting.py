@@ -5,12 +5,12 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer import stages
 from lmkiln.tokenizer.converting import convert
 from lmkiln.tokenizer.encoder import load_encoder
-from lmkiln.tokenizer.importers import sentencepiece_model, tiktoken_ranks
+from lmkiln.tokenizer.importers import sentencepiece_model, tiktoken_files
 
 
 def test_a_faulty_conversion_shows_the_text_and_both_id_lists_and_writes_nothing(
@@ -41,14 +41,14 @@ def test_a_unigram_split_at_another_score_is_no_tie(monkeypatch, sentencepiece_f
 
 
 def test_the_built_in_text_catches_a_pattern_left_untranslated(monkeypatch, ranks, write_ranks, converted, tmp_path):
-    monkeypatch.setattr(tiktoken_ranks, "from_rust", lambda pattern: pattern)
+    monkeypatch.setattr(tiktoken_files, "from_rust", lambda pattern: pattern)
     source = write_ranks(tmp_path / "x.tiktoken", ranks | {b"34": 5000})
     with pytest.raises(KilnError, match="differs from tiktoken"):
         converted(source, pattern="cl100k")
 
 
 def test_the_users_own_text_is_checked_too(monkeypatch, ranks, write_ranks, converted, tmp_path):
-    monkeypatch.setattr(tiktoken_ranks, "from_rust", lambda pattern: f"zq t|{pattern}")
+    monkeypatch.setattr(tiktoken_files, "from_rust", lambda pattern: f"zq t|{pattern}")
     source = write_ranks(tmp_path / "x.tiktoken", ranks)
     converted(source, pattern="cl100k")
     with pytest.raises(KilnError, match="'zq the'"):

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, normalizers
 
-from lmkiln.tokenizer.patterns import from_rust, longest_of
+from lmkiln.tokenizer.byte_level import from_rust, longest_of
 
 WORDS = st.text("ab]^\\-&. \n語\x80", min_size=1, max_size=4)
 

@@ -1,8 +1,8 @@
 import pytest
 
-from lmkiln.errors import KilnError
-from lmkiln.tasks.convert_tokenizer import convert_source
-from lmkiln.tokenizer.report import describe_conversion
+from lmkiln.pipeline.tokenizer_conversion import convert_source
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer.stages import describe_conversion
 from tests.hub_stand_in import hub_stand_in
 
 

@@ -5,9 +5,10 @@ import pyarrow as pa
 from gigatoken import pretokenizer
 from tokenizers import Regex, normalizers
 
-from lmkiln.tokenizer import encoder, fast_engine, sweep
-from lmkiln.tokenizer.columns import string_buffers
+from lmkiln.tokenizer import encoder, fast_engine
+from lmkiln.tokenizer import fast_engine as sweep
 from lmkiln.tokenizer.definition import Definition
+from lmkiln.tokenizer.ragged import string_buffers
 
 CODE_POINTS = np.setdiff1d(np.arange(128, sys.maxunicode + 1), np.arange(0xD800, 0xE000))
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
-from lmkiln.errors import KilnError
-from lmkiln.tokenizer import train_bpe
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer import training
 from lmkiln.tokenizer.byte_level import BYTE_CHARACTERS
+from lmkiln.tokenizer.comparing import count_round_trip_losses, measure_fit
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
-from lmkiln.tokenizer.measuring import count_round_trip_losses, measure_fit
 from lmkiln.tokenizer.training import train
 
 KINDS = ["bpe", "unigram", "whitespace"]
@@ -107,7 +107,7 @@ def test_whitespace_has_a_token_for_each_musical_event(shared_data):
 
 
 def test_bpe_takes_an_even_share_of_much_text_without_spaces(monkeypatch):
-    monkeypatch.setattr(train_bpe, "MOST_UNSPACED_BYTES", 4 * 64)
+    monkeypatch.setattr(training, "MOST_UNSPACED_BYTES", 4 * 64)
     unspaced, _ = train("bpe", [pa.array([letter * 64 for letter in "abcdefgh"])], 1000, [])
     spaced, _ = train("bpe", [pa.array([f"{letter}{letter} " * 64 for letter in "abcdefgh"])], 1000, [])
     doubles = {letter * 2 for letter in "abcdefgh"}

@@ -9,13 +9,12 @@ from mlflow.store.tracking.dbmodels.models import SqlDataset
 from sqlalchemy import event
 from sqlalchemy.orm import Session
 
-from lmkiln.errors import KilnError
-from lmkiln.onboarding.service_checks import _external
-from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
+from lmkiln.onboarding.doctor import _external
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tracking.claims import Claim, close_abandoned_runs, ending_as_the_block_does, holding
 from lmkiln.tracking.client import connection
 from lmkiln.tracking.history import recent_runs
-from lmkiln.tracking.runs import DataSet, RunDescription, find_run, start_run
+from lmkiln.tracking.runs import DataSet, RunDescription, find_run
 from tests.hub_stand_in import serving
 
 HOLD = """
@@ -46,7 +45,7 @@ def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monk
     for error in (KilnError("No hf_0123456789 here.\nMore."), KeyboardInterrupt()):
         claim = Claim(name, "key")
         with pytest.raises(type(error)), holding(claim), ending_as_the_block_does(claim):
-            start_run(client, claim, RunDescription(tags={"mlflow.note.content": "**Training.**\n\nBody"}))
+            claim.start(client, RunDescription(tags={"mlflow.note.content": "**Training.**\n\nBody"}))
             assert state(client, name)[0] == "RUNNING"
             raise error
         seen.append(state(client, name))
@@ -55,7 +54,7 @@ def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monk
         ("KILLED", "**Killed.** The same command continues it.\n\nBody"),
     ]
     with ending_as_the_block_does(claim := Claim(name, "key")):
-        start_run(client, claim, RunDescription())
+        claim.start(client, RunDescription())
     assert [run["status"] for run in recent_runs(name, 0)] == ["finished"]
 
 
@@ -64,7 +63,7 @@ def test_only_a_run_whose_process_died_is_closed(client, name):
     processes = {key: holder_process(claim) for key, claim in claims.items()}
     try:
         for claim in (*claims.values(), Claim(name, "resumed-elsewhere"), Claim(name, "elsewhere")):
-            start_run(client, claim, RunDescription())
+            claim.start(client, RunDescription())
         for key in ("dead", "resumed-elsewhere"):
             processes[key].kill()
             processes[key].wait()
@@ -81,7 +80,7 @@ def test_only_a_run_whose_process_died_is_closed(client, name):
 def test_an_end_that_mlflow_missed_reaches_it_later(client, name, monkeypatch):
     claim = Claim(name, "key")
     with monkeypatch.context() as patch, pytest.raises(KilnError, match="Diverged"), ending_as_the_block_does(claim):
-        start_run(client, claim, RunDescription())
+        claim.start(client, RunDescription())
         patch.setattr("lmkiln.tracking.client.tracking_uri", lambda: "nowhere://at-all")
         raise KilnError("Diverged.")
     assert state(client, name)[0] == "RUNNING"
@@ -91,7 +90,7 @@ def test_an_end_that_mlflow_missed_reaches_it_later(client, name, monkeypatch):
 
 def test_runs_that_start_together_share_one_new_experiment(client, name):
     with ThreadPoolExecutor(4) as pool:
-        runs = list(pool.map(lambda key: start_run(client, Claim(name, key), RunDescription()), "abcd"))
+        runs = list(pool.map(lambda key: Claim(name, key).start(client, RunDescription()), "abcd"))
     assert {run.info.experiment_id for run in runs} == {client.get_experiment_by_name(name).experiment_id}
 
 
@@ -102,7 +101,9 @@ def test_an_unknown_name_is_not_offered_mlflows_default_experiment():
 
 
 def test_runs_that_log_the_same_data_sets_at_the_same_moment_all_get_them(client, name):
-    sets = [DataSet(side, [f"/{side}.txt"], side * 8, {}) for side in ("training", "evaluation")]
+    sets = [
+        DataSet(split_name, [f"/{split_name}.txt"], split_name * 8, {}) for split_name in ("training", "evaluation")
+    ]
     rivals, main = list(sets), threading.current_thread()
 
     def come_between(session, *_):
@@ -110,11 +111,11 @@ def test_runs_that_log_the_same_data_sets_at_the_same_moment_all_get_them(client
         if threading.current_thread() is main and rivals and any(isinstance(row, SqlDataset) for row in session.new):
             description = RunDescription(data_sets=[rivals.pop()])
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(start_run, client, Claim(name, f"rival {len(rivals)}"), description).result()
+                pool.submit(Claim(name, f"rival {len(rivals)}").start, client, description).result()
 
     event.listen(Session, "before_flush", come_between)
     try:
-        run = start_run(client, Claim(name, "key"), RunDescription(data_sets=sets))
+        run = Claim(name, "key").start(client, RunDescription(data_sets=sets))
     finally:
         event.remove(Session, "before_flush", come_between)
     assert not rivals
@@ -141,5 +142,5 @@ def test_a_server_that_could_not_take_the_model_is_refused_at_the_start_and_by_d
     with serving(Mlflow2) as server:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri or server.url)
         with pytest.raises(KilnError, match=cause), connection() as client:
-            start_run(client, Claim(name, "key"), RunDescription())
+            Claim(name, "key").start(client, RunDescription())
         assert cause in _external("mlflow", uri or server.url).detail

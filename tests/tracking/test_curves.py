@@ -4,13 +4,13 @@ import time
 import pytest
 from mlflow import MlflowClient
 
-from lmkiln.errors import KilnError
-from lmkiln.services.addresses import free_port, mlflow_ui, move_mlflow
-from lmkiln.services.mlflow_server import MLFLOW, start_mlflow
+from lmkiln.runtime.addresses import free_port, mlflow_ui, move_mlflow
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tracking import curves
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import connection
-from lmkiln.tracking.runs import RunDescription, start_run
+from lmkiln.tracking.runs import RunDescription
+from lmkiln.tracking.server import MLFLOW, start_mlflow
 
 
 def point(step):
@@ -29,7 +29,7 @@ def run_id(client, name, monkeypatch):
     monkeypatch.setattr(curves, "FEWEST_SECONDS_BETWEEN", 0.05)
     monkeypatch.setattr(curves, "MOST_SECONDS_BETWEEN", 0.2)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    return start_run(client, Claim(name, "key"), RunDescription()).info.run_id
+    return Claim(name, "key").start(client, RunDescription()).info.run_id
 
 
 def steps(client, run_id):

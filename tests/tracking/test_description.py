@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from lmkiln.store.artifact import Artifact
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.loss_plot import loss_plot
-from lmkiln.tracking.notes import as_text
+from lmkiln.tracking.markdown import as_text
 from lmkiln.tracking.results import log_evaluation, log_start, log_verdict
 from lmkiln.tracking.runs import DataSet, RunDescription
 

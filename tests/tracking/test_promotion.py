@@ -8,12 +8,11 @@ from urllib.request import url2pathname
 import pytest
 from mlflow import MlflowClient
 
+from lmkiln.evaluation.comparison import NotComparable
 from lmkiln.evaluation.gate import Finding
-from lmkiln.evaluation.scores import NotComparable
-from lmkiln.recipe.retraining import Keeping
-from lmkiln.tracking.promotion import GATE_TAG, judge, promote, verdict_on, verdict_stands
+from lmkiln.recipe.schema import Retention
+from lmkiln.tracking.promotion import GATE_TAG, judge, promote, prune_versions, verdict_on, verdict_stands
 from lmkiln.tracking.registry import MODEL_ID_TAG, WEIGHTS_TAG
-from lmkiln.tracking.retention import prune_versions
 
 BETTER, UNCLEAR, WORSE = Finding(True, "Better."), Finding(False, "Not clearly better."), Finding(False, "Worse.")
 
@@ -112,7 +111,7 @@ def test_weights_that_were_rolled_back_never_win_again_by_themselves(registry, i
     else:
         assert promote(registry.client, registry[1]) == [2, 3]
     assert registry.enter(BETTER, "fourth").outcome == "promoted"
-    assert prune_versions(registry.client, registry.name, Keeping(keep_champions=0)) == [1, 2, 3]
+    assert prune_versions(registry.client, registry.name, Retention(keep_champions=0)) == [1, 2, 3]
     assert "version 2, which was rolled back" in registry.enter(BETTER, "second").reason
     assert (registry.enter(BETTER, "third").outcome, registry.champion) == ("rejected", 4)
     assert (promote(registry.client, registry[5]), registry.champion) == ([], 5)
@@ -145,10 +144,10 @@ def test_every_past_champion_and_the_last_five_rejected_keep_their_weights(regis
     promote(registry.client, registry[5])
     registry.client.set_registered_model_alias(registry.name, "mine", "3")
     before = {number: registry[number] for number in range(1, 12)}
-    assert prune_versions(registry.client, registry.name, Keeping()) == [4, 6]
+    assert prune_versions(registry.client, registry.name, Retention()) == [4, 6]
     assert [number for number, version in before.items() if not folder_of(version.source).exists()] == [4, 6]
     assert registry.client.get_run(before[4].run_id).data.tags["lmkiln.verdict"].startswith("Worse")
-    assert prune_versions(registry.client, registry.name, Keeping(keep_champions=1, keep_rejected=1)) == [
+    assert prune_versions(registry.client, registry.name, Retention(keep_champions=1, keep_rejected=1)) == [
         1,
         7,
         8,

@@ -3,22 +3,20 @@ import random
 import threading
 import uuid
 from dataclasses import dataclass
-from inspect import unwrap
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from lmkiln.pipeline.graph import corpus_of
+from lmkiln.pipeline.preparation import tokenize
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.model import Shape
-from lmkiln.recipe.training import Execution, Learning
-from lmkiln.tasks.outside_flows import corpus_of
-from lmkiln.tasks.tokenize import tokenize
-from lmkiln.training.events import Events
-from lmkiln.training.job import Job
+from lmkiln.recipe.training import Execution, TrainConfig
+from lmkiln.training.distributed import Ranks
+from lmkiln.training.job import Events, Job
 from lmkiln.training.launcher import launch
-from lmkiln.training.ranks import Ranks
 from lmkiln.training.session import run_job
 
 TINY = {"model.config": {"hidden_size": 32, "num_attention_heads": 2}, "train.precision": "fp32", "train.device": "cpu"}
@@ -76,16 +74,16 @@ def make_job(tmp_path):
     def make(overrides=None):
         spec = load_recipe("demo", TINY | {"train.steps": 8, "train.batch_size": 16} | (overrides or {}))
         _, documents, tokenizer = corpus_of(spec)
-        tokens = unwrap(tokenize)(documents, tokenizer, spec.data, spec.prompt)
+        tokens = tokenize.run(documents, tokenizer, spec.data, spec.prompt)
         key = uuid.uuid4().hex
         return Job(
             key=key,
             inputs={},
             tokens=(tokens.stage, tokens.key),
             tokenizer=tokenizer.path,
-            pretrained=spec.model.pretrained and Path(spec.model.pretrained),
+            initial_weights=spec.model.pretrained and Path(spec.model.pretrained),
             shape=spec.model.part(Shape),
-            learning=spec.train.part(Learning),
+            train_config=spec.train.part(TrainConfig),
             execution=spec.train.part(Execution),
             sampling=spec.sampling,
             out=tmp_path / key,

@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel
 
-from lmkiln.batching.examples import Examples
-from lmkiln.errors import KilnError
+from lmkiln.data.batching import Examples
 from lmkiln.evaluation.generation import continue_prompts
+from lmkiln.models.architectures import config_values
 from lmkiln.models.building import load_model, new_model
-from lmkiln.models.configuring import config_values
+from lmkiln.models.kernels import use_linear_scan
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.probe import fast_path_obstacle
-from lmkiln.models.scan import use_linear_scan
 from lmkiln.recipe.loading import load_recipe
-from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.schema import Sampling
+from lmkiln.runtime.errors import KilnError
 from lmkiln.training import session
 
 HAS_XLSTM = bool(find_spec("xlstm"))

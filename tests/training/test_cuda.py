@@ -8,12 +8,12 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 CUDA = {"train.device": "cuda", "train.steps": 12}
 NO_SYNC = """
 import sys, torch
-from lmkiln.corpus.tokens import open_tokens
+from lmkiln.data.tokens import open_tokens
 from lmkiln.store.opening import open_store
-from lmkiln.training.hardware import Hardware
+from lmkiln.models.devices import Hardware
 from lmkiln.training.job import Job
-from lmkiln.training.planning import make_plan
-from lmkiln.training.ranks import Ranks
+from lmkiln.training.plan import make_plan
+from lmkiln.training.distributed import Ranks
 from lmkiln.training.trainer import Trainer
 job, ranks = Job.model_validate_json(sys.argv[1]), Ranks(torch.device("cuda"))
 tokens = open_tokens(open_store().find(*job.tokens), "train")

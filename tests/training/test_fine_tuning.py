@@ -5,13 +5,13 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
 
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.errors import KilnError
-from lmkiln.evaluation.holdout import held_out_text
+from lmkiln.data.tokens import open_tokens
+from lmkiln.evaluation.validation_set import validation_set
 from lmkiln.models.building import fit_vocabulary, load_model
 from lmkiln.models.files import fetch_model
 from lmkiln.models.lora import add_adapter
 from lmkiln.recipe.model import Lora
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.opening import open_store
 from lmkiln.training.loop import Stopped
@@ -64,7 +64,7 @@ def test_lora_exports_the_merged_model_that_trained_and_an_adapter_that_peft_loa
     ids = torch.arange(390, 410)[None]
     assert torch.allclose(PeftModel.from_pretrained(start, out / "adapter")(ids).logits, merged(ids).logits, atol=1e-4)
     holdout = open_tokens(open_store().find(*outcome.job.tokens), "holdout")
-    examples = held_out_text(holdout, 64).examples
+    examples = validation_set(holdout, 64).examples
     logits, targets = merged(torch.tensor(examples.inputs.clip(0))).logits, torch.tensor(examples.targets).long()
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
     assert loss.item() == pytest.approx(scores[-1], rel=0.03)
@@ -120,7 +120,7 @@ def test_a_model_with_vision_trains_its_text_part(train, make_job, tmp_path, kin
     outcome = train(job=job.model_copy(update={"pretrained": tmp_path / "whole", "shape": type(job.shape)(lora=lora)}))
     assert outcome.counts["plan"]["architecture"] == f"{kind}_text"
     holdout = open_tokens(open_store().find(*job.tokens), "holdout")
-    examples = held_out_text(holdout, 64, 8192).examples
+    examples = validation_set(holdout, 64, 8192).examples
     logits = AutoModelForCausalLM.from_pretrained(job.out)(torch.tensor(examples.inputs.clip(0))).logits
     loss = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(examples.targets).long(), ignore_index=-1)
     assert loss.item() == pytest.approx(min(outcome.values("interim_holdout_loss")), rel=1e-3)

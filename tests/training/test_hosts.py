@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.training import Execution
-from lmkiln.services.addresses import free_port
+from lmkiln.runtime.addresses import free_port
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
 from lmkiln.training import hosts
 from lmkiln.training.hosts import first_host, wait_for_first_host

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from lmkiln.store.opening import open_store
-from lmkiln.training import kept
-from lmkiln.training.kept import forget_checkpoints
+from lmkiln.training import checkpoint_store
+from lmkiln.training.checkpoint_store import forget_checkpoints
 from lmkiln.training.loop import Stopped
 from tests.training.test_resume import assert_identical
 
@@ -27,7 +27,7 @@ def is_checkpoint_upload(request):
 
 
 def test_steps_go_on_while_an_upload_hangs_and_another_machine_resumes(job, train, s3, bucket, tmp_path, monkeypatch):
-    steps_taken, began, keep = threading.Event(), threading.Event(), kept.Keeper.keep
+    steps_taken, began, keep = threading.Event(), threading.Event(), checkpoint_store.CheckpointStore.keep
 
     def hang(request):
         if is_checkpoint_upload(request):
@@ -41,7 +41,7 @@ def test_steps_go_on_while_an_upload_hangs_and_another_machine_resumes(job, trai
             steps_taken.set()
 
     s3.fault = hang
-    monkeypatch.setattr(kept.Keeper, "keep", keep_and_tell)
+    monkeypatch.setattr(checkpoint_store.CheckpointStore, "keep", keep_and_tell)
     with pytest.raises(Stopped):
         train(job=job, stop_at=5)
     assert steps_in(bucket) == [1, 5]

@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import GPT2Config
 
-from lmkiln.batching.order import TrainingSet
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.errors import KilnError
+from lmkiln.data.batching import TrainingSet
+from lmkiln.data.tokens import open_tokens
+from lmkiln.models.architectures import config_values, matrix_parameters
 from lmkiln.models.building import new_model
-from lmkiln.models.configuring import config_values, matrix_parameters
 from lmkiln.models.parameters import flops_per_token
 from lmkiln.recipe.model import Shape
-from lmkiln.recipe.training import Learning
+from lmkiln.recipe.training import TrainConfig
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
-from lmkiln.training.planning import make_plan
+from lmkiln.training.plan import make_plan
 from lmkiln.training.stage import TrainingInputs, trained_weights
 
 SILENT = {"model": None, "model.config": None, "train.steps": None, "train.batch_size": None}
@@ -145,5 +145,5 @@ def test_a_context_that_was_asked_for_may_leave_a_few_chats_without_an_answer_bu
 )
 def test_only_runs_that_version_2_trained_otherwise_have_a_new_key(longest, pretrained, shape, precision, is_kept):
     tokens = SimpleNamespace(checksum="tokens", counts={"prompted": True, "longest": {"train": longest}})
-    inputs = TrainingInputs(tokens, "tokenizer", pretrained, Shape(**shape), Learning(precision=precision))
+    inputs = TrainingInputs(tokens, "tokenizer", pretrained, Shape(**shape), TrainConfig(precision=precision))
     assert (inputs.key == replace(trained_weights, version=2).key(*inputs)) == is_kept

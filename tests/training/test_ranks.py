@@ -3,9 +3,9 @@ import shutil
 import pytest
 import torch
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
+from lmkiln.training.distributed import Ranks
 from lmkiln.training.loop import Stopped
-from lmkiln.training.ranks import Ranks
 
 
 def assert_same_run(one, other):

@@ -10,10 +10,10 @@ import psutil
 import pytest
 import torch
 
-from lmkiln.errors import KilnError
-from lmkiln.lifeline import is_alive
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.processes import is_alive
 from lmkiln.store.opening import open_store
-from lmkiln.training.kept import checkpoint_keys
+from lmkiln.training.checkpoint_store import checkpoint_keys
 from lmkiln.training.loop import Stopped
 
 LAUNCH = """

@@ -4,14 +4,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lmkiln.corpus.tokens import open_tokens
-from lmkiln.errors import KilnError
+from lmkiln.data.tokens import open_tokens
+from lmkiln.models.devices import Hardware
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
-from lmkiln.training import muon, optimizer
-from lmkiln.training.hardware import Hardware
-from lmkiln.training.kept import checkpoint_keys
-from lmkiln.training.planning import make_plan
-from lmkiln.training.ranks import Ranks
+from lmkiln.training import optimizer
+from lmkiln.training import optimizer as muon
+from lmkiln.training.checkpoint_store import checkpoint_keys
+from lmkiln.training.distributed import Ranks
+from lmkiln.training.plan import make_plan
 from lmkiln.training.trainer import Trainer
 
 ADAMW = {"train.optimizer": "adamw", "train.lr": 3e-3}
@@ -58,7 +59,7 @@ def test_muon_takes_the_step_of_torchs_own(shape):
         for weight in theirs:
             weight.grad = torch.randn(shape)
         muon.muon_step(
-            ours, [weight.grad.clone() for weight in theirs], momenta, 0.1, 0.2, torch.float32, muon.USUAL_ROUNDS
+            ours, [weight.grad.clone() for weight in theirs], momenta, 0.1, 0.2, torch.float32, muon.FIVE_STEPS
         )
         reference.step()
     # torch's works in bf16.
@@ -70,8 +71,8 @@ def test_muon_takes_the_step_of_torchs_own(shape):
 def test_a_small_steps_few_rounds_keep_the_directions_and_bring_their_sizes_near_one(singular_values, dtype):
     torch.manual_seed(0)
     left, right = (torch.linalg.qr(torch.randn(size, len(singular_values))).Q for size in (96, 48))
-    rounds = muon.rounds_for((96, 48), step_tokens=1024)
-    assert len(rounds) < len(muon.rounds_for((96, 48), step_tokens=4096))
+    rounds = muon.newton_schulz_steps((96, 48), step_tokens=1024)
+    assert len(rounds) < len(muon.newton_schulz_steps((96, 48), step_tokens=4096))
     update = muon.orthogonalize((left * singular_values @ right.T)[None], dtype, rounds)[0].float()
     assert torch.linalg.matrix_norm(left.T @ update @ right - torch.eye(len(singular_values)), 2) < 0.4
     assert torch.linalg.matrix_norm(update, 2) < 1.4

@@ -8,29 +8,11 @@ from typing import Any
 
 import typer
 
-from lmkiln.cli import (
-    cache,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    generate,
-    history,
-    init,
-    inspect,
-    promote,
-    publish,
-    recipe,
-    runs,
-    schedule,
-    services,
-    sweep,
-    tokenizer,
-)
-from lmkiln.environment import collecting_seldom
-from lmkiln.errors import KilnError
-from lmkiln.printable import PrintableStream, printable_lines
-from lmkiln.redaction import redacted
+from lmkiln.cli import cache, export, inspect, models, project, runs, services, tokenizer
+from lmkiln.runtime.environment import collecting_seldom
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import PrintableStream, printable_lines
+from lmkiln.runtime.redaction import redacted
 
 app = typer.Typer(
     help="Turns text into a trained, evaluated and published language model.",
@@ -39,21 +21,21 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 COMMANDS: list[Callable[..., None]] = [
-    *(runs.train, runs.prepare, runs.plan, inspect.inspect, sweep.sweep, runs.retrain, schedule.schedule),
-    *(history.runs, generate.generate, evaluate.evaluate, promote.promote, publish.publish),
-    *(init.init, services.up, services.status, services.down, doctor.doctor, demo.demo),
+    *(runs.train, runs.prepare, runs.plan, inspect.inspect, runs.sweep, runs.retrain, services.schedule),
+    *(runs.runs, models.generate, models.evaluate, models.promote, models.publish),
+    *(project.init, services.up, services.status, services.down, project.doctor, runs.demo),
 ]
 for command in COMMANDS:
     app.command()(command)
 app.add_typer(tokenizer.app, name="tokenizer")
-app.add_typer(recipe.app, name="recipe")
+app.add_typer(project.app, name="recipe")
 app.add_typer(export.app, name="export")
 app.add_typer(cache.app, name="cache")
 
 
 @app.callback()
 def _show_progress(context: typer.Context) -> None:
-    from lmkiln.terminal import showing_on_terminal
+    from lmkiln.runtime.terminal import showing_on_terminal
 
     context.with_resource(showing_on_terminal())
 

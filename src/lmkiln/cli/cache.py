@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from lmkiln.cli.output import JsonOption, print_json
-from lmkiln.errors import KilnError, did_you_mean
-from lmkiln.progress import progress
+from lmkiln.cli.arguments import JsonOption, print_json
+from lmkiln.runtime.errors import KilnError, did_you_mean
+from lmkiln.runtime.formatting import counted, spoken_duration
+from lmkiln.runtime.progress import progress
 from lmkiln.store.inventory import Holding, damage, holdings
 from lmkiln.store.opening import open_store
 from lmkiln.store.pruning import RESUMABLE, TRAINED, Pruning, plan_pruning, prune
 from lmkiln.store.shared import SECONDS_IN_A_DAY
-from lmkiln.wording import counted, spoken_duration
 
 app = typer.Typer(help="List, verify and prune the artifact store.", no_args_is_help=True)
 WAYS_TO_TAKE = {RESUMABLE: " (--abandon gives those runs up)", TRAINED: " (--stage train takes them)"}

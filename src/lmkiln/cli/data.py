@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
-from lmkiln.errors import KilnError, did_you_mean
+from lmkiln.pipeline.coco_fallback import lmkiln_command, offering_other_data
+from lmkiln.recipe.data import Origin, Reading
 from lmkiln.recipe.loading import load_settings, split_arguments
-from lmkiln.recipe.reading import Origin, Reading
 from lmkiln.recipe.schema import Data, Recipe
-from lmkiln.tasks.other_data import lmkiln_command, offering_other_data
+from lmkiln.runtime.errors import KilnError, did_you_mean
 
 
 def data_from(source: str, cleaners: list[str], arguments: Sequence[str]) -> Data:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lmkiln import api
-from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
+from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
 
 app = typer.Typer(help="Write tokenized data for another trainer.", no_args_is_help=True)
 
@@ -62,8 +62,7 @@ def tfrecords(
 
     data = data_from(input_dir, ["ftfy"] * ftfy + ["wikitext"] * wikitext, reading or [])
 
-    from lmkiln.exports.packing import Packing
-    from lmkiln.exports.tfrecords import describe_records, export_tfrecords
+    from lmkiln.exports.tfrecords import Packing, describe_records, export_tfrecords
 
     result = export_tfrecords(
         data,

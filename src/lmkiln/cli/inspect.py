@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lmkiln.cli.output import JsonOption, RecipeArguments, print_json, print_styled
-from lmkiln.printable import printable, printable_lines
+from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json, print_styled
+from lmkiln.runtime.formatting import printable, printable_lines
 
 if TYPE_CHECKING:
     from lmkiln.tokenizer.encoder import Encoder
@@ -28,7 +28,7 @@ def inspect(
     from lmkiln.recipe.loading import load_recipe, split_arguments
 
     spec = load_recipe(*split_arguments(arguments))
-    from lmkiln.inspecting import inspect_documents
+    from lmkiln.pipeline.inspection import inspect_documents
 
     with offering_to_repeat(spec):
         views, encoder = inspect_documents(spec, tokens, limit)

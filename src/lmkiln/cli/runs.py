@@ -1,12 +1,28 @@
-"""train, retrain, prepare and plan."""
+"""The commands that start runs and list them: train, retrain, prepare, plan, sweep, demo and runs."""
 
+import logging
 from collections.abc import Callable
-from typing import Any
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
 
 from lmkiln import api
-from lmkiln.cli.output import JsonOption, RecipeArguments, print_json
+from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
+from lmkiln.cli.services import MlflowPort, PrefectPort
+from lmkiln.runtime.formatting import columns
 
 Result = dict[str, Any]
+
+GridArguments = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RECIPE... KEY=VALUE,VALUE...",
+        help="YAML files or built-in names, then settings: with several values to try, or with one for all.",
+    ),
+]
+
+log = logging.getLogger(__name__)
 
 
 def train(arguments: RecipeArguments, as_json: JsonOption = False) -> None:
@@ -49,3 +65,58 @@ def _plan_text(plan: Result) -> str:
     return "\n".join(
         f"{name:<15} {stage['status']:<9}  {stage['reason']}".rstrip() for name, stage in plan["stages"].items()
     )
+
+
+def sweep(arguments: GridArguments, as_json: JsonOption = False) -> None:
+    """Train every combination of some settings, rank them, and send the best to the gate."""
+    from lmkiln.recipe.grid import split_grid
+
+    result = api.sweep(*split_grid(arguments))
+    if as_json:
+        print_json(result)
+    else:
+        from lmkiln.evaluation.summary_text import ranking_text
+
+        print(ranking_text(result))
+
+
+def runs(
+    name: Annotated[str | None, typer.Argument(help="Only the runs of this model.")] = None,
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="How many. 0 means all.")] = 20,
+    as_json: JsonOption = False,
+) -> None:
+    """List recent runs with their score, verdict and link."""
+    found = api.runs(name, limit)
+    if as_json:
+        print_json(found)
+    elif found:
+        print(columns([["started", "run", "state", "bits per byte", "verdict", "link"], *map(_cells, found)]))
+    else:
+        print("There are no runs yet. `lmkiln train demo` makes one.")
+
+
+def _cells(run: dict[str, Any]) -> list[str]:
+    score = run["holdout_bits_per_byte"]
+    return [
+        f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}",
+        run["run_name"],
+        run["status"],
+        "" if score is None else f"{score:.4f}",
+        ", ".join(filter(None, [run["outcome"], run["champion"] and "champion"])),
+        run["mlflow_url"],
+    ]
+
+
+def demo(prefect_port: PrefectPort = None, mlflow_port: MlflowPort = None) -> None:
+    """Start the services, run train-lm/demo through the worker, show the result, and stop what was started."""
+    from lmkiln.orchestration import control
+
+    log.info("Starting the Prefect server, a worker and MLflow.")
+    started = control.up(prefect_port, mlflow_port)
+    try:
+        from lmkiln.orchestration.demo import demo_text
+
+        text = demo_text()
+    finally:
+        control.down(started)
+    print(text)

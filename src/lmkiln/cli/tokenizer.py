@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from lmkiln.cli.output import JsonOption, print_json
-from lmkiln.errors import KilnError
+from lmkiln.cli.arguments import JsonOption, print_json
+from lmkiln.runtime.errors import KilnError
 
 app = typer.Typer(help="Convert and compare tokenizers.", no_args_is_help=True)
 
@@ -33,8 +33,8 @@ def convert(
     """Convert a tokenizer to a tokenizer.json that gives the ids of its original engine."""
     if more_checks and not check:
         raise KilnError(f"Convert one source at a time. If {more_checks[0]} is text to check, put --check before it.")
-    from lmkiln.tasks.convert_tokenizer import convert_source
-    from lmkiln.tokenizer.report import describe_conversion
+    from lmkiln.pipeline.tokenizer_conversion import convert_source
+    from lmkiln.tokenizer.stages import describe_conversion
 
     checks = [*(check or []), *(more_checks or [])]
     result = convert_source(source, out, revision, pattern, checks, open_pr, overwrite)
@@ -58,9 +58,9 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Show each tokenizer's vocabulary, bytes per token, unknown rate and round-trip losses on one text."""
-    from lmkiln.corpus.source_texts import source_texts
+    from lmkiln.data.readers.reading import source_texts
+    from lmkiln.recipe.data import Origin, Reading
     from lmkiln.recipe.loading import load_settings, split_arguments
-    from lmkiln.recipe.reading import Origin, Reading
     from lmkiln.sources.resolving import resolve_source
     from lmkiln.tokenizer.comparing import compare_tokenizers
 

@@ -1,18 +1,43 @@
 """Whether a condition works: held-out text should be likelier under its true level than under the others."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from lmkiln.batching.examples import Example, cut_to_context
-from lmkiln.corpus.level_swaps import LevelSwap
+from lmkiln.data.batching import Example, cut_to_context
+from lmkiln.data.examples import prompted_examples
+from lmkiln.data.templates import UNSEEN, PromptFormat
+from lmkiln.tokenizer.encoder import Encoder
 
 # The rows are scored in groups, whose spread tells a gain from chance.
 GROUPS = 8
 # Student's t for seven degrees of freedom, which chance exceeds once in a hundred.
 CONVINCING = 3.0
 MOST_OTHER_LEVELS = 3
+
+
+@dataclass(frozen=True)
+class LevelSwap:
+    name: str
+    levels: list[str]
+    true_levels: np.ndarray
+    """For each row, the index of its own level."""
+    examples: list[list[tuple[np.ndarray, np.ndarray]]]
+    """For each level, every row's ids and loss mask with that level in place of its own."""
+
+
+def level_swaps(held_out: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat) -> Iterator[LevelSwap]:
+    """One for each condition. A row whose category training never saw has no true level, and is left out."""
+    for name, condition in prompt_format.conditions.items():
+        if not len(rows := held_out.filter(condition.level_indices(held_out) != UNSEEN)):
+            continue
+        values = prompt_format.values_of(rows)
+        swapped = ({name: pa.array([level] * len(rows), pa.large_string())} for level in condition.levels)
+        examples = [prompted_examples(rows, values | swap, encoder, prompt_format).each() for swap in swapped]
+        yield LevelSwap(name, condition.levels, condition.level_indices(rows), examples)
 
 
 def judge_conditions(

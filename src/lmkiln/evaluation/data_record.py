@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from lmkiln.corpus.arrays import as_numpy
-from lmkiln.corpus.fingerprints import Fingerprint
-from lmkiln.corpus.held_out import SAMPLE_FILE, read_rows, write_rows
-from lmkiln.corpus.rereading import Corpus
-from lmkiln.errors import KilnError
+from lmkiln.data.arrays import as_numpy
+from lmkiln.data.fingerprints import Fingerprint
+from lmkiln.data.holdout import SAMPLE_FILE, read_rows, write_rows
+from lmkiln.data.rereading import Corpus
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Counts
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.stage import stage
@@ -44,7 +44,7 @@ class DataRecord:
         facts = json.loads((folder / RECORD_FILE).read_bytes())
         if facts.pop("format") > RECORD_FORMAT:
             raise KilnError(f"{folder} was written by a newer lmkiln. Upgrade to read it.")
-        fingerprints = (Fingerprint.read(folder / f"{side}.npz") for side in ("train", "holdout"))
+        fingerprints = (Fingerprint.read(folder / f"{split_name}.npz") for split_name in ("train", "holdout"))
         return cls(next(fingerprints), next(fingerprints), read_rows(folder / SAMPLE_FILE), **facts)
 
     @property

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from lmkiln.corpus.arrays import as_numpy, lengths_of
-from lmkiln.corpus.documents import column_field
-from lmkiln.corpus.held_out import plain_rows
-from lmkiln.corpus.messages import MESSAGES
-from lmkiln.corpus.rereading import Corpus
-from lmkiln.evaluation.contender import Contender
+from lmkiln.data.arrays import as_numpy, lengths_of
+from lmkiln.data.chats import MESSAGES
+from lmkiln.data.documents import column_field
+from lmkiln.data.holdout import plain_rows
+from lmkiln.data.rereading import Corpus
+from lmkiln.evaluation.comparison import CONFIDENCE, FEWEST_TEXTS, Comparison, NotComparable, compare
 from lmkiln.evaluation.data_record import Baseline, DataRecord
-from lmkiln.evaluation.scores import CONFIDENCE, FEWEST_TEXTS, Comparison, NotComparable, compare
+from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.evaluation.screening import Screening
-from lmkiln.wording import listed, shortened
+from lmkiln.runtime.formatting import listed, shortened
 
 # Raised whenever the same models on the same data may get another verdict.
 GATE_VERSION = 2
@@ -37,7 +37,7 @@ FEW_BYTES = 8192
 @dataclass(frozen=True)
 class Entrant:
     version: int
-    model: Contender
+    model: ScoredModel
     record: DataRecord
     baselines: Sequence[Baseline] = ()
 

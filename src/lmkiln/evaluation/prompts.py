@@ -3,7 +3,7 @@
 from itertools import cycle, islice, product
 from math import prod
 
-from lmkiln.corpus.tokens import Tokens
+from lmkiln.data.tokens import Tokens
 
 MOST_COMBINATIONS = 64
 # From fewer, a model does not learn how one begins, and would start in the middle of a word.
@@ -12,7 +12,7 @@ PASSAGE_TOKENS = 8
 
 
 def has_few_beginnings(holdout: Tokens) -> bool:
-    return not holdout.prompted and holdout.documents_of_both_sides < FEWEST_DOCUMENTS
+    return not holdout.prompted and holdout.documents_of_both_splits < FEWEST_DOCUMENTS
 
 
 def held_out_prompts(holdout: Tokens, count: int) -> list[list[int]]:

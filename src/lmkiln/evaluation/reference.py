@@ -36,7 +36,7 @@ def write_reference(model: Path, held_out: "pa.RecordBatch", scorer: "Scorer", o
     import numpy as np
     from tokenizers import Tokenizer
 
-    from lmkiln.batching.examples import Examples
+    from lmkiln.data.batching import Examples
     from lmkiln.tokenizer.definition import TOKENIZER_FILE
 
     tokenizer, (windows, _) = Tokenizer.from_file(str(model / TOKENIZER_FILE)), scorer.framed(held_out[:TEXTS])

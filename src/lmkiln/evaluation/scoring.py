@@ -1,5 +1,6 @@
-"""A model's loss on each held-out row."""
+"""A model's loss on each held-out row, in its own template, tokens and context."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -9,15 +10,18 @@ import pyarrow as pa
 import torch
 from transformers import PreTrainedModel
 
-from lmkiln.batching.batch import Batch
-from lmkiln.batching.examples import Example, Examples
-from lmkiln.corpus.framing import Framing
-from lmkiln.evaluation.framed import framed_rows
-from lmkiln.evaluation.scores import SCORE
+from lmkiln.data.arrays import as_numpy
+from lmkiln.data.batching import Example, Examples
+from lmkiln.data.chats import MESSAGES, predicted_texts
+from lmkiln.data.examples import encode_examples
+from lmkiln.data.micro_batches import Batch
+from lmkiln.data.templates import PromptFormat, opening_id
+from lmkiln.evaluation.comparison import SCORE
+from lmkiln.evaluation.validation_set import windows
 from lmkiln.models.kernels import fuse_activations, quick_fp32
 from lmkiln.models.loss import SummedLoss, hidden_states
 from lmkiln.models.probe import fast_path_obstacle
-from lmkiln.progress import progress
+from lmkiln.runtime.progress import progress
 from lmkiln.tokenizer.encoder import Encoder
 
 TOKENS_PER_PASS = 4096
@@ -26,17 +30,52 @@ LOGITS_AT_ONCE = 2**25
 ID_BITS = 32
 
 
+def framed_rows(
+    rows: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat, context_length: int
+) -> tuple[list[list[Example]], list[int]]:
+    """Each row's windows, and the bytes that its tokens do not give back.
+
+    Every token is predicted once whatever the context, so that a short one cannot win by being asked less.
+    """
+    prompt_format = replace(prompt_format, is_chat=MESSAGES in rows.schema.names)
+    encoded = encode_examples(rows, np.arange(len(rows)), encoder, prompt_format)
+    examples = encoded.each()
+    in_text = np.split(encoded.in_text(), encoded.offsets[1:-1])
+    texts = [ids[marks] for (ids, _), marks in zip(examples, in_text, strict=True)]
+    if prompt_format.template and not prompt_format.is_chat:
+        examples = list(map(_ended_if, examples, as_numpy(rows["closes"])))
+    lost = [_lost_bytes(text, ids, encoder) for text, ids in zip(predicted_texts(rows).to_pylist(), texts, strict=True)]
+    return [list(windows(*example, opening_id(encoder), context_length)) for example in examples], lost
+
+
+def _ended_if(example: Example, closes: bool) -> Example:
+    """A template always adds the end token, but a passage from within a document has none to predict."""
+    ids, loss_mask = example
+    return example if closes else (ids[:-1], loss_mask[:-1])
+
+
+def _lost_bytes(text: str, ids: np.ndarray, encoder: Encoder) -> int:
+    """Whatever the cause: an unknown token, a dropped character, or one that a normalizer changed."""
+    decoded = encoder.decode(ids[ids != encoder.unknown_id])
+    if text in decoded:
+        return 0
+    missing = Counter(text.strip()) - Counter(decoded)
+    return sum(len(character.encode()) * count for character, count in missing.items())
+
+
 class Scorer:
     """In fp32, so that a score is the model's own and not the device's. The model can no longer generate."""
 
-    def __init__(self, model: PreTrainedModel, encoder: Encoder, framing: Framing, context_length: int) -> None:
-        self.encoder, self.framing, self.context_length = encoder, framing, context_length
+    def __init__(
+        self, model: PreTrainedModel, encoder: Encoder, prompt_format: PromptFormat, context_length: int
+    ) -> None:
+        self.encoder, self.prompt_format, self.context_length = encoder, prompt_format, context_length
         fuse_activations(model)
         self.loss = SummedLoss(model.eval(), fast=not fast_path_obstacle(model, context_length))
-        self.layout = self.loss.layout(framing.prompted, TOKENS_PER_PASS)
+        self.layout = self.loss.layout(prompt_format.prompted, TOKENS_PER_PASS)
 
     def framed(self, rows: pa.RecordBatch) -> tuple[list[list[Example]], list[int]]:
-        return framed_rows(rows, self.encoder, self.framing, self.context_length)
+        return framed_rows(rows, self.encoder, self.prompt_format, self.context_length)
 
     def scores(self, rows: pa.RecordBatch) -> np.ndarray:
         scores = np.zeros(len(rows), SCORE)

@@ -15,16 +15,16 @@ import numpy as np
 import pyarrow as pa
 from rich.filesize import decimal
 
-from lmkiln.corpus.arrays import join_rows, lengths_of
-from lmkiln.corpus.documents import read_documents
-from lmkiln.corpus.fingerprints import MOSTLY
-from lmkiln.corpus.held_out import PLACE, lowest_hashes, matching
-from lmkiln.corpus.holdout import draws, scramble
-from lmkiln.corpus.rereading import Corpus
-from lmkiln.evaluation.contender import Contender
+from lmkiln.data.arrays import join_rows, lengths_of
+from lmkiln.data.documents import read_documents
+from lmkiln.data.fingerprints import MOSTLY
+from lmkiln.data.holdout import PLACE, lowest_hashes, matching
+from lmkiln.data.rereading import Corpus
+from lmkiln.data.split_rule import draws, scramble
+from lmkiln.evaluation.comparison import NotComparable
 from lmkiln.evaluation.data_record import DataRecord
-from lmkiln.evaluation.scores import NotComparable
-from lmkiln.wording import listed, shortened
+from lmkiln.evaluation.scored_model import ScoredModel
+from lmkiln.runtime.formatting import listed, shortened
 
 MOST_LOST = 0.5
 MOST_SUSPECT = 0.1
@@ -64,7 +64,7 @@ class Screening:
 
     def __init__(self, corpus: Corpus, champion: DataRecord) -> None:
         self.corpus, self.champion = corpus, champion
-        # Of both sides. A text stands in it as often as its copies make likely.
+        # Of both splits. A text stands in it as often as its copies make likely.
         self.new: pa.RecordBatch | None = None
         self._trained: list[str] = []
         passed, old_bytes, new_bytes = 0, 0, 0
@@ -79,7 +79,7 @@ class Screening:
                 self._trained += _whole_texts(rows.filter(champion.trained.holds(rows)))
         self.new_share = new_bytes / max(old_bytes + new_bytes, 1)
 
-    def reason_to_hold(self, model: Contender, device: str) -> str | None:
+    def reason_to_hold(self, model: ScoredModel, device: str) -> str | None:
         """Why a run that nobody watches should not train on this corpus. `model` is the champion."""
         before, now = self.champion.text_bytes, self.corpus.text_bytes
         if now < MOST_LOST * before:
@@ -143,7 +143,7 @@ class Screening:
         as_written, shuffled = (sum(pair in known_pairs for pair in pairwise(order)) for order in orders)
         return (as_written - shuffled) / len(words)
 
-    def _far_harder(self, rows: pa.RecordBatch, model: Contender, device: str) -> np.ndarray:
+    def _far_harder(self, rows: pa.RecordBatch, model: ScoredModel, device: str) -> np.ndarray:
         samples = [rows, self.champion.sample]
         try:
             bits, usual_bits = model.bits(samples, self.corpus, device)

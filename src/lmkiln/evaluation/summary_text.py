@@ -1,15 +1,48 @@
-"""A run's summary in words."""
+"""Scores, samples, a run's summary and a sweep's ranking in words."""
 
 import shlex
 from typing import Any
 
-from lmkiln.evaluation.lines import condition_line, evenly_spread, sample_line, score_line
-from lmkiln.printable import printable
-from lmkiln.wording import counted
+from lmkiln.recipe.grid import spelled
+from lmkiln.runtime.formatting import columns, counted, printable, spoken_duration
+
+PROMPT_CHARACTERS_SHOWN = 100
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 240
 Summary = dict[str, Any]
+
+
+def bits_line(scores: dict[str, Any]) -> str:
+    share = scores["lost_bytes"] / scores["scored_bytes"]
+    lost = f" (the tokenizer loses {share:.2%} of the bytes, which count 8 bits each)" if share else ""
+    return f"{scores['holdout_bits_per_byte']:.4f} bits per byte{lost}"
+
+
+def score_line(metrics: dict[str, Any]) -> str:
+    base = f", where its base has {metrics['base_bits_per_byte']:.4f}" if metrics.get("base_bits_per_byte") else ""
+    return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte{base}"
+
+
+def sample_line(sample: dict[str, Any]) -> str:
+    conditions = " ".join(f"{name}={level}" for name, level in sample["conditions"].items())
+    return (
+        f"{conditions}: {sample['text']}"
+        if conditions
+        else sample.get("after", "")[-PROMPT_CHARACTERS_SHOWN:] + sample["text"]
+    )
+
+
+def condition_line(name: str, scores: dict[str, Any]) -> str:
+    verdict = "works" if scores["works"] else "shows no clear effect"
+    losses = f"{scores['true_level_loss']:.4f} under the true level, {scores['other_levels_loss']:.4f} under the others"
+    return f"Condition {name} {verdict}: held-out loss {losses}"
+
+
+def evenly_spread(samples: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """The first, the last and some between."""
+    numbers = {number * (len(samples) - 1) // (most - 1) for number in range(most)}
+    return [sample for number, sample in enumerate(samples) if number in numbers]
 
 
 def summary_text(summary: Summary) -> str:
@@ -52,3 +85,19 @@ def _generate_command(summary: Summary) -> str:
     levels = summary["samples"][-1]["conditions"] if summary["samples"] else {}
     conditions = [word for name, level in levels.items() for word in ("--condition", f"{name}={level}")]
     return shlex.join(["lmkiln", "generate", f"{summary['name']}@{summary['model_version']}", *conditions])
+
+
+def ranking_text(sweep: dict[str, Any]) -> str:
+    trials = sweep["trials"]
+    header = ["rank", *trials[0]["values"], "bits per byte", "held-out loss", "time"]
+    failures = [printable(f"{trial['label']} failed: {trial['error']}") for trial in trials if trial["error"]]
+    ranking = [columns([header, *map(_cells, trials)]), *failures, f"Sweep:  {sweep['mlflow_url']}"]
+    return "\n".join([*ranking, "", printable(f"The best is {trials[0]['label']}."), summary_text(sweep["best"])])
+
+
+def _cells(trial: dict[str, Any]) -> list[str]:
+    values = map(spelled, trial["values"].values())
+    if trial["error"]:
+        return ["", *values, "failed", "", ""]
+    scores = (f"{trial[name]:.4f}" for name in ("holdout_bits_per_byte", "holdout_loss"))
+    return [str(trial["rank"]), *values, *scores, spoken_duration(trial["train_seconds"])]

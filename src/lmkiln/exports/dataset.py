@@ -2,40 +2,129 @@
 
 import shutil
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmkiln.corpus.arrays import lengths_of
-from lmkiln.corpus.framing import FRAMING_FILE, Framing, fit_framing
-from lmkiln.corpus.holdout import Side
-from lmkiln.corpus.report import describe_documents
-from lmkiln.corpus.tally import add_counts
-from lmkiln.corpus.viewing import small_batches
-from lmkiln.errors import KilnError
-from lmkiln.exports.dataset_rows import dataset_rows
+from lmkiln.data.arrays import as_numpy, join_rows, join_runs, keep_rows, lengths_of
+from lmkiln.data.chats import MESSAGES
+from lmkiln.data.counts import add_counts
+from lmkiln.data.documents import Documents, column_field, in_split
+from lmkiln.data.examples import Examples, encode_examples
+from lmkiln.data.inspection import small_batches
+from lmkiln.data.report import describe_documents
+from lmkiln.data.split_rule import SplitName
+from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, fit_prompt_format
 from lmkiln.exports.destination import scratch_in
-from lmkiln.progress import progress
 from lmkiln.recipe.prompt import Prompt
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.progress import progress
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.tokenizer.encoder import load_encoder
+from lmkiln.tokenizer.encoder import Encoder, load_encoder
 
-SPLITS: dict[str, Side] = {"train": "train", "test": "holdout"}
+NO_LOSS = -100
+OWN_COLUMNS = ("input_ids", "attention_mask", "labels", "prompt", "text")
+
+SPLITS: dict[str, SplitName] = {"train": "train", "test": "holdout"}
 DATASET_FILE = "dataset_dict.json"
+
+
+@dataclass(frozen=True)
+class Spans:
+    """For each row, its example and the stretch of all the examples' ids that it holds."""
+
+    owners: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+def dataset_rows(
+    batch: pa.RecordBatch,
+    split_name: SplitName,
+    encoder: Encoder,
+    prompt_format: PromptFormat,
+    pad_to: int | None,
+    counts: Counts,
+) -> pa.Table | None:
+    if not (chosen := in_split(batch, split_name)).any():
+        return None
+    starts = np.flatnonzero(np.diff(np.cumsum(as_numpy(batch["opens"]))[chosen], prepend=-1))
+    batch = keep_rows(batch, chosen)
+    examples = encode_examples(batch, starts, encoder, prompt_format)
+    spans = _spans(examples, pad_to, prompt_format.prompted, counts)
+    texts = prompt_format.render(batch, encoder) if prompt_format.is_chat else join_runs(batch["text"], starts)
+    return pa.table(
+        _token_columns(examples, spans, pad_to, encoder.end_id)
+        | {"text": texts.take(spans.owners) if prompt_format.prompted else _row_texts(texts, examples, spans, encoder)}
+        | {name: column.take(starts[spans.owners]) for name, column in _prompt_columns(batch, prompt_format).items()}
+    )
+
+
+def _spans(examples: Examples, pad_to: int | None, prompted: bool, counts: Counts) -> Spans:
+    starts, lengths = examples.offsets[:-1], np.diff(examples.offsets)
+    if not pad_to:
+        return Spans(np.arange(len(starts)), starts, lengths)
+    if prompted:
+        # An example is cut, and so loses its end token: it is never taught to end where it was cut.
+        fits = examples.text_start < pad_to
+        add_counts(counts, {"cut": (fits & (lengths > pad_to)).sum(), "without_room": (~fits).sum()})
+        return Spans(np.flatnonzero(fits), starts[fits], lengths[fits].clip(max=pad_to))
+    rows = -(-lengths // pad_to)
+    owners = np.repeat(np.arange(len(starts)), rows)
+    within = (np.arange(len(owners)) - (np.cumsum(rows) - rows)[owners]) * pad_to
+    return Spans(owners, starts[owners] + within, (lengths[owners] - within).clip(max=pad_to))
+
+
+def _token_columns(examples: Examples, spans: Spans, pad_to: int | None, pad_id: int) -> dict[str, pa.Array]:
+    ids, has_loss, offsets = examples.ids.astype(np.int32), examples.loss_mask(), examples.offsets
+    is_real = np.ones(len(ids), bool)
+    if pad_to:
+        is_real = (np.arange(pad_to) < spans.lengths[:, None]).ravel()
+        positions = (spans.starts[:, None] + np.arange(pad_to)).ravel() * is_real
+        ids, has_loss = np.where(is_real, ids[positions], pad_id), is_real & has_loss[positions]
+        offsets = np.arange(len(spans.starts) + 1) * pad_to
+    columns = {"input_ids": ids, "attention_mask": is_real.view(np.int8), "labels": np.where(has_loss, ids, NO_LOSS)}
+    return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
+
+
+def _row_texts(texts: pa.Array, examples: Examples, spans: Spans, encoder: Encoder) -> pa.Array:
+    """Where a document continues in the next row, each row's text is decoded from its tokens."""
+    is_part = np.bincount(spans.owners)[spans.owners] > 1
+    ids, in_text = examples.ids, examples.in_text()
+    parts = map(slice, spans.starts[is_part], (spans.starts + spans.lengths)[is_part])
+    decoded = pa.array([encoder.decode(ids[part][in_text[part]]) for part in parts], texts.type)
+    return pa.concat_arrays([texts, decoded]).take(np.where(is_part, len(texts) + np.cumsum(is_part) - 1, spans.owners))
+
+
+def _prompt_columns(batch: pa.RecordBatch, prompt_format: PromptFormat) -> dict[str, pa.Array]:
+    """The prompt, each placeholder's value, and the scores behind the conditions. For chats, the messages."""
+    if prompt_format.is_chat:
+        return {MESSAGES: batch[MESSAGES]}
+    values = prompt_format.values_of(batch)
+    scores = {
+        each.column: batch[column_field(each.column)] for each in prompt_format.conditions.values() if each.thresholds
+    }
+    columns = values | {
+        f"{name}_score" if name in prompt_format.conditions else name: score for name, score in scores.items()
+    }
+    prompts = join_rows(*prompt_format.around_text(values)[0], pa.repeat(pa.scalar("", pa.large_string()), len(batch)))
+    return {"prompt": prompts} | {f"{name}_" if name in OWN_COLUMNS else name: item for name, item in columns.items()}
 
 
 def check_export(out: Path, pad_to: int | None) -> None:
     """Only an earlier export is replaced."""
     if pad_to is not None and pad_to < 2:
         raise KilnError(f"Rows of {pad_to} tokens hold nothing to learn. Pad to at least 2.")
-    is_export = (out / DATASET_FILE).exists() and (out / FRAMING_FILE).exists()
+    is_export = (out / DATASET_FILE).exists() and (out / PROMPT_FORMAT_FILE).exists()
     if out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()) and not is_export:
         raise KilnError(f"{out} already holds other files. Name a new or an empty folder with --out.")
 
 
 def export_dataset(
-    documents: Artifact,
+    documents: Documents,
     tokenizer: Artifact,
     prompt: Prompt | None,
     out: Path,
@@ -43,14 +132,14 @@ def export_dataset(
     min_unique_tokens: int = 0,
 ) -> Counts:
     check_export(out, pad_to)
-    framing = fit_framing(documents, prompt)
+    prompt_format = fit_prompt_format(documents, prompt)
     with scratch_in(out) as scratch:
-        counts = _write_splits(documents, tokenizer, framing, pad_to, min_unique_tokens, scratch)
+        counts = _write_splits(documents, tokenizer, prompt_format, pad_to, min_unique_tokens, scratch)
         if not counts["rows"]["train"]:
             raise KilnError("No example is left to train on. Raise --pad-to, or lower data.min_unique_tokens.")
         _save_dataset(scratch, scratch / "export")
         shutil.copytree(tokenizer.path, scratch / "export", dirs_exist_ok=True, copy_function=shutil.copyfile)
-        framing.save(scratch / "export")
+        prompt_format.save(scratch / "export")
         for path in list((scratch / "export").iterdir()):
             shutil.rmtree(out / path.name, ignore_errors=True)
             path.replace(out / path.name)
@@ -73,17 +162,22 @@ def describe_dataset(result: Counts) -> list[str]:
 
 
 def _write_splits(
-    documents: Artifact, tokenizer: Artifact, framing: Framing, pad_to: int | None, min_unique_tokens: int, folder: Path
+    documents: Documents,
+    tokenizer: Artifact,
+    prompt_format: PromptFormat,
+    pad_to: int | None,
+    min_unique_tokens: int,
+    folder: Path,
 ) -> Counts:
     encoder = load_encoder(tokenizer.path)
-    counts: Counts = {"rows": dict.fromkeys(SPLITS, 0), "longest_row": 0, "repetitive": documents.counts["documents"]}
+    counts: Counts = {"rows": dict.fromkeys(SPLITS, 0), "longest_row": 0, "repetitive": documents.documents}
     writers: dict[str, pa.RecordBatchStreamWriter] = {}
-    total = documents.counts["train_bytes"] + documents.counts["holdout_bytes"]
+    total = documents.text_bytes
     with ExitStack() as stack, progress("Exporting", total / 1e6, "MB") as work:
-        for batch in small_batches(documents, framing, encoder, min_unique_tokens):
+        for batch in small_batches(documents, prompt_format, encoder, min_unique_tokens):
             counts["repetitive"] -= batch["opens"].true_count
-            for split, side in SPLITS.items():
-                if rows := dataset_rows(batch, side, encoder, framing, pad_to, counts):
+            for split, split_name in SPLITS.items():
+                if rows := dataset_rows(batch, split_name, encoder, prompt_format, pad_to, counts):
                     # Both at once, so that an empty split has its columns too.
                     writers = writers or {
                         name: stack.enter_context(pa.ipc.new_stream(folder / name, rows.schema)) for name in SPLITS

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 
 @contextmanager

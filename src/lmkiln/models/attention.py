@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel
 
-from lmkiln.batching.batch import Tree
+from lmkiln.data.micro_batches import Tree
 
 OUR_ATTENTION = "lmkiln"
 # Arguments by which a model asks for more than scaled dot products.

@@ -15,7 +15,7 @@ def check_architecture(shape: Shape) -> None:
 # Only transformers knows the names, and importing it takes seconds. As a stage, a cached run need not.
 @stage("check-architecture", version=1)
 def _checked(model: Shape, *, out: Path) -> Counts:
-    from lmkiln.models.configuring import DEFAULT_ARCHITECTURE, config_values
+    from lmkiln.models.architectures import DEFAULT_ARCHITECTURE, config_values
 
     config_values(
         model.architecture or DEFAULT_ARCHITECTURE, model.depth or 2, model.context_length or 256, model.config

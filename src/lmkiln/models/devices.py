@@ -1,10 +1,22 @@
-"""Which kind of device a model runs on."""
+"""Which device a model runs on, and what that device can do."""
 
 import re
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import counted
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
+PEAK_TERAFLOPS = {
+    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
+    "L40S": 362, "L40": 181, "L4": 121, "V100": 125, "T4": 65, "RTX 4090": 165, "RTX 3090": 71,
+}  # fmt: skip
 
 
 def choose_device(asked: str = "auto") -> torch.device:
@@ -30,3 +42,53 @@ def require_kernels(gpu: torch.device) -> None:
             f"only for {', '.join(torch.cuda.get_arch_list())}.\n"
             "Install a build of torch for this GPU's generation, or set train.device=cpu."
         ) from error
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    ranks: int = 1
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cpu":
+            each = f"CPU ({counted(torch.get_num_threads(), 'thread')})"
+        else:
+            each = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "Apple GPU"
+        return f"{self.ranks} x {each}" if self.ranks > 1 else each
+
+    @property
+    def best_precision(self) -> Literal["fp32", "bf16", "fp16"]:
+        if self.device.type == "cuda":
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        # Without units for it, bf16 is slower than fp32.
+        has_units = self.device.type == "cpu" and (
+            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        )
+        return "bf16" if has_units else "fp32"
+
+    @property
+    def peak_flops(self) -> float | None:
+        known = (rate for name, rate in PEAK_TERAFLOPS.items() if self.device.type == "cuda" and name in self.name)
+        return next((rate * 1e12 * self.ranks for rate in known), None)
+
+    @property
+    def usual_flops(self) -> float:
+        """A guess at the training rate. It is not measured, so that one machine always gets the same defaults."""
+        if self.peak_flops:
+            return 0.4 * self.peak_flops
+        per_thread = 120e9 if self.best_precision == "bf16" else 35e9
+        return self.ranks * {"cuda": 20e12, "mps": 1e12, "cpu": per_thread * torch.get_num_threads()}[self.device.type]
+
+    def activation_bytes(self, resident_bytes: int) -> float:
+        """How much memory one forward pass may take. More would not make a CPU faster."""
+        if self.device.type == "cuda":
+            return 0.6 * (torch.cuda.get_device_properties(self.device).total_memory - resident_bytes)
+        return 2e9
+
+    def peak_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if self.device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from lmkiln.corpus.framing import FRAMING_FILE
+from lmkiln.data.templates import PROMPT_FORMAT_FILE
+from lmkiln.data.tokens import TokenFiles
+from lmkiln.models.building import VOCABULARY_KEYS
 from lmkiln.models.files import fetch_model
-from lmkiln.recipe.sampling import Sampling
+from lmkiln.recipe.schema import Sampling
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.stage import stage
@@ -20,20 +24,45 @@ GENERATION_FILE = "generation_config.json"
 # The recipe's sampling values take their place.
 REPLACED_OPTIONS = {*Sampling.model_fields, "max_length", "_from_model_config"}
 
+# These describe the files as they were saved, which need not be like the base's.
+SAVED_KEYS = {*VOCABULARY_KEYS, "architectures", "model_type", "tie_word_embeddings", "transformers_version"}
+# These point to what stays behind: a path, code, a file, or the way in which the base's weights were packed.
+LEFT_KEYS = {"_name_or_path", "auto_map", "custom_pipelines", "transformers_weights", "quantization_config"}
+# Mamba-2's default, in a spelling of infinity on which transformers 4 fails.
+NO_TIME_STEP_LIMIT = [0.0, {"__float__": "Infinity"}]
+NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+# For models with two kinds of layer: the keys for the rope_theta of full and of sliding attention.
+THETA_BY_LAYER = {
+    "gemma3_text": ("rope_theta", "rope_local_base_freq"),
+    "gemma3n_text": ("rope_theta", "rope_local_base_freq"),
+    "olmo3": ("rope_theta", "rope_theta"),
+    "modernbert-decoder": ("global_rope_theta", "local_rope_theta"),
+}
 
-@stage("export", version=3)
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedModel(Artifact):
+    context_length: int
+
+
+@stage("export", version=3, result=ExportedModel)
 def exported_model(
-    weights: Artifact, tokenizer: Artifact, tokens: Artifact, sampling: Sampling, base: Repo | None = None, *, out: Path
+    weights: Artifact,
+    tokenizer: Artifact,
+    tokens: TokenFiles,
+    sampling: Sampling,
+    base: Repo | None = None,
+    *,
+    out: Path,
 ) -> Counts:
     """`base` is the model that training started from. Whatever training did not change stays as it is there."""
-    from lmkiln.models.export_config import exported_config
     from lmkiln.models.export_dtype import cast_like
     from lmkiln.models.tokenizer_class import pin_tokenizer_class
 
     for part in (weights, tokenizer):
         shutil.copytree(part.path, out, copy_function=_link_or_copy, dirs_exist_ok=True)
     context = {"context_length": weights.counts["plan"]["context_length"]}
-    _write_json(out / FRAMING_FILE, read_json(tokens.path / FRAMING_FILE) | context)
+    _write_json(out / PROMPT_FORMAT_FILE, read_json(tokens.path / PROMPT_FORMAT_FILE) | context)
     folder = fetch_model(base) if base else None
     original, options = _settings(folder, "config.json"), _settings(folder, GENERATION_FILE)
     config = exported_config(read_json(out / "config.json"), original, cast_like(folder or out, out))
@@ -42,7 +71,7 @@ def exported_model(
     _write_json(out / "config.json", config | ids)
     kept = {key: value for key, value in options.items() if key not in REPLACED_OPTIONS and value is not None}
     padding = {"pad_token_id": kept["pad_token_id"]} if "pad_token_id" in kept else {}
-    own = generation_options(sampling, tokens.counts["end_id"])
+    own = generation_options(sampling, tokens.end_id)
     _write_json(out / GENERATION_FILE, kept | own | padding | _special_ids(ids | kept, tokens))
     pin_tokenizer_class(out, config["model_type"])
     for path in out.rglob("*.safetensors"):
@@ -74,11 +103,11 @@ def _settings(folder: Path | None, name: str) -> Json:
     return read_json(folder / name) if folder and (folder / name).exists() else {}
 
 
-def _special_ids(settings: Json, tokens: Artifact) -> Json:
+def _special_ids(settings: Json, tokens: TokenFiles) -> Json:
     """The base's own, unless it has no start token or training taught it another end."""
-    start, ends, end_id = settings.get("bos_token_id"), settings.get("eos_token_id"), tokens.counts["end_id"]
+    start, ends, end_id = settings.get("bos_token_id"), settings.get("eos_token_id"), tokens.end_id
     return {
-        "bos_token_id": tokens.counts["opening_id"] if start is None else start,
+        "bos_token_id": tokens.opening_id if start is None else start,
         "eos_token_id": ends if isinstance(ends, list) and end_id in ends else end_id,
     }
 
@@ -90,3 +119,40 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def exported_config(saved: Json, base: Json, dtype: str) -> Json:
+    """`saved` is what transformers wrote after training, with the run's dropout and only today's names."""
+    if saved["model_type"] != base.get("model_type"):
+        # Only the text part was trained. Its special tokens may be named beside it.
+        ids = {key: value for key, value in base.items() if re.fullmatch("(bos|eos|pad)_token_id", key)}
+        base = base.get("text_config", {}) | ids
+    config = saved | _older_rope_keys(saved) | {key: value for key, value in base.items() if key not in SAVED_KEYS}
+    if config.get("time_step_limit") == NO_TIME_STEP_LIMIT:
+        del config["time_step_limit"]
+    if text := saved.get("text_config"):
+        config["text_config"] = exported_config(text, base.get("text_config", {}) | _type_of(text), dtype)
+    return {key: value for key, value in config.items() if key not in LEFT_KEYS} | {
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+
+
+def _type_of(config: Json) -> Json:
+    return {"model_type": config["model_type"]}
+
+
+def _older_rope_keys(config: Json) -> Json:
+    """transformers 5 writes only rope_parameters. Programs that do not know that key take their defaults in silence."""
+    rope, model_type = config.get("rope_parameters") or {}, config["model_type"]
+    older: Json = {}
+    if model_type in THETA_BY_LAYER:
+        for key, layer in zip(THETA_BY_LAYER[model_type], ("full_attention", "sliding_attention"), strict=True):
+            older |= {key: rope[layer]["rope_theta"]} if rope.get(layer) else {}
+        rope = rope.get("full_attention") or {}
+    else:
+        names = NEOX_NAMES if model_type.startswith("gpt_neox") else {}
+        older = {name: rope[key] for key in NEOX_NAMES if key in rope for name in (key, names.get(key, key))}
+    if (kind := rope.get("rope_type", "default")) != "default":
+        older["rope_scaling"] = {key: value for key, value in rope.items() if key not in NEOX_NAMES} | {"type": kind}
+    return older

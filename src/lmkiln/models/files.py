@@ -3,14 +3,14 @@
 from fnmatch import filter as matching
 from pathlib import Path
 
-from lmkiln.corpus.framing import FRAMING_FILE
-from lmkiln.errors import KilnError
+from lmkiln.data.templates import PROMPT_FORMAT_FILE
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
 from lmkiln.sources.repos import Repo
-from lmkiln.wording import listed
 
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-SETTINGS = ("config.json", "generation_config.json", FRAMING_FILE)
+SETTINGS = ("config.json", "generation_config.json", PROMPT_FORMAT_FILE)
 
 
 def fetch_model(repo: Repo) -> Path:

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.model import Lora
+from lmkiln.runtime.errors import KilnError
 
 ADAPTER_FOLDER = "adapter"
 

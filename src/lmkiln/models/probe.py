@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lmkiln.batching.examples import Examples
-from lmkiln.batching.trees import sorted_by_prefix, tree_batch
+from lmkiln.data.batching import Examples
+from lmkiln.data.micro_batches import sorted_by_prefix, tree_batch
 from lmkiln.models.attention import OUR_ATTENTION, attention
 from lmkiln.models.kernels import quick_fp32
 from lmkiln.models.loss import balance_weight, hidden_states, row_multiple

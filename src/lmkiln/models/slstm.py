@@ -9,13 +9,11 @@ import xlstm
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from lmkiln.models.configuring import SLSTM_ARCHITECTURE
-
 TOKENS_PER_PIECE = 16
 
 
 class XlstmSlstmConfig(PreTrainedConfig):
-    model_type = SLSTM_ARCHITECTURE
+    model_type = "xlstm_slstm"
 
     vocab_size: int = 256
     hidden_size: int = 128
@@ -92,7 +90,7 @@ class XlstmSlstmForCausalLM(PreTrainedModel, GenerationMixin):
         return XlstmSlstmOutput(loss=loss, logits=logits, cache=cache)
 
 
-AutoConfig.register(SLSTM_ARCHITECTURE, XlstmSlstmConfig)
+AutoConfig.register(XlstmSlstmConfig.model_type, XlstmSlstmConfig)
 AutoModelForCausalLM.register(XlstmSlstmConfig, XlstmSlstmForCausalLM)
 
 

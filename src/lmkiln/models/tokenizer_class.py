@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
 from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE, Definition, read_json
-from lmkiln.tokenizer.hard_text import hard_texts
 from lmkiln.tokenizer.importers.sidecars import ROLES
+from lmkiln.tokenizer.verifying import hard_texts
 
 # A class adds its own spelling for any role that the folder leaves out, beyond the model's vocabulary.
 NO_DEFAULT_TOKENS = dict.fromkeys(ROLES)

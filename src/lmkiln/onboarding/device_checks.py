@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
-from lmkiln.errors import KilnError, first_line
-from lmkiln.models.devices import choose_device, require_kernels
+from lmkiln.models.devices import Hardware, choose_device, require_kernels
 from lmkiln.onboarding.finding import Finding
-from lmkiln.training.hardware import Hardware
-from lmkiln.training.tuning import has_compiler
+from lmkiln.runtime.errors import KilnError, first_line
+from lmkiln.training.trainer import has_compiler
 
 
 def check_devices(asked: str) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from huggingface_hub import HfApi, constants, get_session, get_token
 from huggingface_hub.utils import build_hf_headers
 
-from lmkiln.errors import root_cause
 from lmkiln.onboarding.finding import Finding
 from lmkiln.publishing.access import check_metadata, find_repo, publishing_to
-from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.schema import Publishing
+from lmkiln.runtime.errors import root_cause
 from lmkiln.sources.hub import ANSWER_WITHIN_SECONDS, LOG_IN, unreachable_errors
 
 NEW_TOKEN = f"Make a token with write access on the Hub, then {LOG_IN}."

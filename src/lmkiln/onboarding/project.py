@@ -6,9 +6,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.editor import editor_schema_text
-from lmkiln.sources.kinds import PROJECT_FILES, SCHEMA_FILE
+from lmkiln.recipe.reference import editor_schema_text
+from lmkiln.runtime.errors import KilnError
+from lmkiln.sources.source import PROJECT_FILES, SCHEMA_FILE
 
 IGNORED = ("/.lmkiln/", "/.env")
 ENV_TEXT = "# Credentials, read anew for each run. Git ignores this file.\nHF_TOKEN=\n"

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData, ModelInfo, errors, get_token
 
-from lmkiln.errors import KilnError, root_cause
-from lmkiln.recipe.publishing import Publishing
-from lmkiln.redaction import redacting_logs, without_secrets
+from lmkiln.recipe.schema import Publishing
+from lmkiln.runtime.errors import KilnError, root_cause
+from lmkiln.runtime.redaction import redacting_logs, without_secrets
 from lmkiln.sources.hub import LOG_IN, limit_waiting, patiently, repo_listing, unreachable_errors
 
 AGAIN = "The repo holds a whole model, or none yet. The same command, or the next run, finishes the job."

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from lmkiln.corpus.framing import FRAMING_FILE, Framing, load_framing
+from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, load_prompt_format
 from lmkiln.evaluation.reference import Reference
 from lmkiln.models.files import fetch_model
 from lmkiln.sources.repos import Repo
@@ -40,16 +40,16 @@ class Release:
         names = [name for name in self.model.files if is_model_file(name) or name in (CARD_FILE, *NOTICES)]
         folder = self.model.fetch(names)
         files = {name: folder / name for name in names}
-        if FRAMING_FILE in files and (public := self.framing(folder)) != load_framing(folder):
-            settings = json.loads(files[FRAMING_FILE].read_bytes()) | asdict(public)
-            files[FRAMING_FILE] = scratch / FRAMING_FILE
-            files[FRAMING_FILE].write_text(json.dumps(settings, indent=2) + "\n")
+        if PROMPT_FORMAT_FILE in files and (public := self.prompt_format(folder)) != load_prompt_format(folder):
+            settings = json.loads(files[PROMPT_FORMAT_FILE].read_bytes()) | asdict(public)
+            files[PROMPT_FORMAT_FILE] = scratch / PROMPT_FORMAT_FILE
+            files[PROMPT_FORMAT_FILE].write_text(json.dumps(settings, indent=2) + "\n")
         return files
 
-    def framing(self, folder: Path) -> Framing:
+    def prompt_format(self, folder: Path) -> PromptFormat:
         """As strangers may see it. Without a recipe, no level of a category is known to be its author's own word."""
         conditions = (self.recipe.get("prompt") or {}).get("conditions", {})
-        return load_framing(folder).published([name for name, each in conditions.items() if each.get("levels")])
+        return load_prompt_format(folder).published([name for name, each in conditions.items() if each.get("levels")])
 
 
 @dataclass(frozen=True)

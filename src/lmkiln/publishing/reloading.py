@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
-from lmkiln.errors import KilnError, first_line
 from lmkiln.evaluation.reference import Reference
 from lmkiln.models.building import load_model
 from lmkiln.models.loss import row_multiple
+from lmkiln.runtime.errors import KilnError, first_line
 
 # Another device rounds in another way.
 TOLERANCE = 1e-3

@@ -1,5 +1,6 @@
 """Puts a release on the Hub as one commit, so that a repo never holds half of a model."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,11 +12,13 @@ from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
 
-from lmkiln.errors import KilnError, root_cause
+from lmkiln.exports.destination import scratch_in
 from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
 from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
-from lmkiln.recipe.publishing import Publishing
-from lmkiln.redaction import without_secrets
+from lmkiln.recipe.schema import Publishing
+from lmkiln.runtime.environment import home_folder
+from lmkiln.runtime.errors import KilnError, root_cause
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.hub import patiently, repo_listing
 from lmkiln.store.checksums import file_checksums, value_checksum
 
@@ -122,3 +125,19 @@ def _is_same(path: Path, there: RepoSibling) -> bool:
     return is_in_git and there.blob_id == git_hash(
         path.read_bytes(), "sha1" if len(str(there.blob_id)) == 40 else "sha256"
     )
+
+
+def write_folder(release: Release, repo: str, settings: Publishing, out: Path | None) -> Path:
+    """Only our own folder, the default, is ever replaced."""
+    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise KilnError(f"{out} exists and is no empty folder. Name a new one.")
+    folder = out.resolve() if out else home_folder() / "publish" / repo
+    with assembled(release, repo, settings) as files, scratch_in(folder.parent) as scratch:
+        check_release(release, files)
+        for name, path in files.items():
+            (scratch / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, scratch / "model" / name)
+        if not out and folder.exists():
+            folder.rename(scratch / "old")
+        (scratch / "model").replace(folder)
+    return folder

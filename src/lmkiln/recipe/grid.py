@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.loading import PUNCTUATED, Overrides, RecipeNames, load_recipe, parse_yaml_value, split_arguments
 from lmkiln.recipe.schema import Recipe
-from lmkiln.redaction import redacted
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import redacted
 
 Grid = Mapping[str, Sequence[Any]]
 MOST_TRIALS = 1000

@@ -1,21 +1,47 @@
-"""From recipe files and overrides to one validated recipe."""
+"""From recipe files and overrides to one validated recipe: layers are merged, and their paths made absolute."""
 
+# ruff: noqa: PTH110, PTH111 (pathlib raises for a name that is too long, or an unknown ~user)
 import os
 import re
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from lmkiln.errors import KilnError, did_you_mean
-from lmkiln.recipe.merging import Settings, merge
+from lmkiln.recipe.data import anchor_cleaner
 from lmkiln.recipe.mistakes import describe_mistakes, kinds_taken, misspelt_nulls
-from lmkiln.recipe.paths import anchor_paths
-from lmkiln.recipe.sampling import Sampling
-from lmkiln.recipe.schema import Recipe
+from lmkiln.recipe.schema import Recipe, Sampling
 from lmkiln.recipe.yaml_text import check_values, parse_yaml
+from lmkiln.runtime.errors import KilnError, did_you_mean
+
+Settings = dict[str, Any]
+
+# In each section, setting a key of one group clears what earlier layers set for the other groups.
+ALTERNATIVES = {
+    "train": [{"epochs"}, {"steps"}, {"minutes"}],
+    "model": [{"pretrained", "revision", "lora"}, {"depth", "architecture", "config"}],
+    "tokenizer": [{"source", "revision", "pattern"}, {"vocab_size", "sample_mb"}],
+    "prompt.conditions.*": [{"percentiles"}, {"thresholds"}],
+    "data": [{"document"}, {"separator"}],
+}
+# Keys that describe the old value of another key, and go when that changes.
+DEPENDENTS = {
+    "data": {"source": {"sha256", "revision", "config", "split"}},
+    "model": {"pretrained": {"revision"}},
+    "tokenizer": {
+        "kind": {"source", "revision", "pattern", "vocab_size", "sample_mb"},
+        "source": {"kind", "revision", "pattern"},
+    },
+}
+# These mappings go to another library as they are, where null is a value.
+FOREIGN = {"model.config"}
+
+SOURCE_KEYS = {"data.source", "data.holdout.source"}
+# Here "owner/name" is a Hub repo, unless it is there on disk.
+REPO_KEYS = {"model.pretrained", "tokenizer.source"}
 
 RecipeNames = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any]
@@ -23,6 +49,73 @@ MAX_RECIPE_BYTES = 1_000_000
 # Here a comma, or nothing at all, is the value.
 PUNCTUATED = ("prompt.template", "data.delimiter", "data.separator")
 QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", re.DOTALL)
+
+
+def merge(earlier: Settings, later: Settings, section: str = "") -> Settings:
+    """Mappings merge by key, lists and scalars replace, and null restores the default."""
+    outdated = _outdated_keys(earlier, later, section)
+    merged = {key: value for key, value in earlier.items() if key not in outdated}
+    if section == "data" and _holdout_is_of_the_old_source(earlier, later):
+        merged["holdout"] = merge(earlier["holdout"], {"source": None, "split": None})
+    for key, value in later.items():
+        if isinstance(value, dict):
+            below = merged.get(key)
+            merged[key] = merge(below if isinstance(below, dict) else {}, value, f"{section}.{key}".lstrip("."))
+        elif value is None and section not in FOREIGN:
+            merged.pop(key, None)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _outdated_keys(earlier: Settings, later: Settings, section: str) -> set[str]:
+    given = {key for key, value in later.items() if value is not None}
+    groups = next((groups for pattern, groups in ALTERNATIVES.items() if fnmatchcase(section, pattern)), [])
+    rivals = [other for group in groups if group & given for other in groups if other is not group]
+    dependents = [
+        keys for key, keys in DEPENDENTS.get(section, {}).items() if key in later and later[key] != earlier.get(key)
+    ]
+    return set().union(*rivals, *dependents)
+
+
+def _holdout_is_of_the_old_source(earlier: Settings, later: Settings) -> bool:
+    """As another split of it, which says nothing of a model that is trained on other data."""
+    holdout, old = earlier.get("holdout"), earlier.get("source")
+    return isinstance(holdout, dict) and holdout.get("source") == old != later.get("source", old)
+
+
+def anchor_paths(settings: Settings, folder: Path, section: str = "") -> Settings:
+    return {key: _anchor(value, folder, f"{section}.{key}".lstrip(".")) for key, value in settings.items()}
+
+
+def anchor_source(source: str, folder: Path) -> str:
+    """In a chain such as zip://member::archive.zip, the last link is the place."""
+    *inner, place = source.split("::")
+    # ${NAME} is filled in from the environment later, and may be a URL.
+    if "://" in place or place.startswith("${") or not place:
+        return source
+    return "::".join([*inner, str(folder / os.path.expanduser(place))])
+
+
+def anchor_repo(repo: str, folder: Path) -> str:
+    is_path = repo.startswith((".", "~")) or os.path.exists(folder / repo)
+    return anchor_source(repo, folder) if is_path else repo
+
+
+def _anchor(value: Any, folder: Path, key: str) -> Any:
+    if isinstance(value, dict):
+        return anchor_paths(value, folder, key)
+    if isinstance(value, list):
+        return [_anchor(item, folder, key) for item in value]
+    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, "data.clean"}:
+        raise KilnError(f"{key} is {value!r:.80}, but no path can hold a zero byte. Remove it.")
+    if isinstance(value, str) and key in SOURCE_KEYS:
+        return anchor_source(value, folder)
+    if isinstance(value, str) and key in REPO_KEYS:
+        return anchor_repo(value, folder)
+    if isinstance(value, str) and key == "data.clean":
+        return anchor_cleaner(value, folder)
+    return value
 
 
 def load_recipe(recipes: RecipeNames, overrides: Overrides | None = None) -> Recipe:
@@ -107,7 +200,7 @@ def _read_layer(name: str) -> Settings:
 
 def _find_recipe(name: str) -> Path:
     # pathlib raises for an unknown ~user, or a name that is too long.
-    path, builtin = Path(name if "\0" in name else os.path.expanduser(name)).absolute(), builtin_recipes()  # noqa: PTH111
+    path, builtin = Path(name if "\0" in name else os.path.expanduser(name)).absolute(), builtin_recipes()
     if os.path.isfile(path):  # noqa: PTH113
         return path
     if name in builtin:

@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from lmkiln.errors import did_you_mean
-from lmkiln.recipe.merging import Settings
 from lmkiln.recipe.schema import Recipe
+from lmkiln.runtime.errors import did_you_mean
 
 # What other trainers call the same thing.
 ALIASES = {"learning_rate": "lr", "max_steps": "steps", "dataset": "data", "max_length": "context_length"}
@@ -29,7 +28,7 @@ def describe_mistakes(error: ValidationError, place_of: Callable[[list[str]], st
     return "\n".join(f"{place_of(list(key))}: {_describe(key, findings)}" for key, findings in by_key.items())
 
 
-def misspelt_nulls(settings: Settings, section: tuple[str, ...] = ()) -> Iterator[str]:
+def misspelt_nulls(settings: dict[str, Any], section: tuple[str, ...] = ()) -> Iterator[str]:
     """Merging takes a null away, so validation never sees its key."""
     known = _children(_annotation_at(list(section)))
     for name, value in settings.items():

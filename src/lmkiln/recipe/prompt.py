@@ -41,7 +41,7 @@ class Condition(Section):
     column: str
     """The column of scores, or of categories if there are neither percentiles nor thresholds."""
     percentiles: list[float] | None = Field(default=None, min_length=1)
-    """Where the training side's scores are cut, from 0 to 100. A score at a cut takes the lower level."""
+    """Where the training split's scores are cut, from 0 to 100. A score at a cut takes the lower level."""
     thresholds: list[float] | None = Field(default=None, min_length=1)
     """Fixed scores to cut at, in place of percentiles."""
     levels: list[str] | None = Field(default=None, min_length=1)

@@ -1,4 +1,7 @@
-"""The recipe's keys as Markdown tables. `python -m lmkiln.recipe.reference docs/recipes.md` renews them there."""
+"""The recipe's keys, as a JSON Schema for editors and as Markdown tables.
+
+`python -m lmkiln.recipe.reference docs/recipes.md` renews the tables.
+"""
 
 import json
 import sys
@@ -47,6 +50,18 @@ def _section_of(field: Any, sections: dict[str, Any]) -> dict[str, Any] | None:
 
 def _code(value: Any) -> str:
     return "" if value in (None, [], {}) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def editor_schema_text() -> str:
+    schema = Recipe.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section.pop("required", None)
+        section["properties"] = {
+            # Null restores any key's default.
+            name: {"description": field.pop("description"), "anyOf": [field, {"type": "null"}]}
+            for name, field in section["properties"].items()
+        }
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, indent=1) + "\n"
 
 
 if __name__ == "__main__":

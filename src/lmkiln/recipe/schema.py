@@ -1,20 +1,101 @@
-"""The recipe as a whole."""
+"""The recipe as a whole, with its small sections: sampling, the gate, retraining and publishing."""
 
-from typing import Self
+import re
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.model import Model
-from lmkiln.recipe.preparation import Preparation
+from lmkiln.recipe.data import Origin, Preparation, Reading
+from lmkiln.recipe.model import Model, Tokenizer
 from lmkiln.recipe.prompt import Prompt
-from lmkiln.recipe.publishing import Publishing
-from lmkiln.recipe.reading import Origin, Reading
-from lmkiln.recipe.retraining import Gate, Retraining
-from lmkiln.recipe.sampling import Sampling
 from lmkiln.recipe.section import Section
-from lmkiln.recipe.tokenizer import Tokenizer
 from lmkiln.recipe.training import Training
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import redacted
+
+# The Hub's rule for either half of a repo's name.
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+REPO_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME}/{_NAME}", re.ASCII)
+
+
+class Publishing(Section):
+    repo: str | None = None
+    """The Hub repo, as OWNER/NAME, that holds the champion after every run. By default nothing is published."""
+    private: bool = True
+    """Whether a new repo is private. If true, nothing is sent to a public one."""
+    license: str | None = None
+    """The Hub's name of the model's licence, such as apache-2.0. By default the base model's, else none."""
+    languages: list[str] = Field(default_factory=list)
+    """The codes of the text's languages, such as en."""
+    datasets: list[str] = Field(default_factory=list)
+    """Hub data sets to credit, besides those that data.source names."""
+    tags: list[str] = Field(default_factory=list)
+    """Tags for the model's page."""
+    description: str | None = Field(default=None, max_length=3000)
+    """Markdown for the top of the model's card."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What is stated, under the keys of a card's header."""
+        stated = {"license": self.license, "language": self.languages, "datasets": self.datasets, "tags": self.tags}
+        return {key: value for key, value in stated.items() if value}
+
+    @field_validator("languages", "datasets", "tags", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _allow_one(cls, values: object) -> object:
+        return [values] if isinstance(values, str) else values
+
+    @field_validator("description")
+    @classmethod
+    def _holds_no_secret(cls, description: str | None) -> str | None:
+        return description and redacted(description)
+
+    @field_validator("repo")
+    @classmethod
+    def _names_a_repo(cls, repo: str | None) -> str | None:
+        if repo is not None and not REPO_NAME.fullmatch(repo):
+            raise ValueError("name a Hub repo as OWNER/NAME, in letters, digits, and single dots and dashes.")
+        return repo
+
+
+class Gate(Section):
+    tolerance: float = Field(0.02, ge=0, lt=1)
+    """By what share of its bits per byte a candidate may be worse on any held-out text, and still be promoted."""
+
+
+class Retention(Section):
+    keep_champions: NonNegativeInt | None = None
+    """How many past champions keep their weights, beside the present one. By default all."""
+    keep_rejected: NonNegativeInt = 5
+    """How many of the latest rejected models keep their weights. Older runs keep their scores."""
+
+
+class Retraining(Retention):
+    start: Literal["base", "champion"] = "base"
+    """Train anew each time, from scratch or from model.pretrained, or go on from the champion's weights."""
+
+
+class Sampling(Section):
+    temperature: NonNegativeFloat = 0.7
+    """0 always takes the likeliest token."""
+    top_k: NonNegativeInt = 50
+    """Draw from this many of the likeliest tokens; 0 means all."""
+    top_p: float = Field(0.9, gt=0, le=1)
+    """Draw from the likeliest tokens that together have this probability."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Over 1, tokens that the sample has already used are less likely."""
+    no_repeat_ngram_size: NonNegativeInt = 0
+    """Never repeat a run of this many tokens; 0 allows any."""
+    max_new_tokens: PositiveInt = 64
+    """Where a sample is cut if the model has not ended it."""
 
 
 class Data(Origin, Reading, Preparation):

@@ -9,11 +9,11 @@ from lmkiln.recipe.section import Section
 Percent = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 
 
-class Learning(Section):
+class TrainConfig(Section):
     """The settings that decide which model comes out."""
 
     epochs: PositiveFloat | None = None
-    """Passes over the training side."""
+    """Passes over the training split."""
     steps: PositiveInt | None = None
     """Optimizer steps, in place of epochs."""
     minutes: PositiveFloat | None = None
@@ -41,7 +41,7 @@ class Learning(Section):
     weight_precision: Literal["fp32", "bf16"] = "fp32"
     """The precision in which weights and optimizer state are kept."""
     seed: NonNegativeInt = 0
-    """Seeds the first weights and the order of the examples."""
+    """Seeds the initial weights and the order of the examples."""
     evaluate_every: PositiveInt | None = None
     """Steps between held-out scores and samples."""
     patience: PositiveInt | None = None
@@ -71,7 +71,7 @@ class Execution(Section):
     """Steps between checkpoints. One is also written at least every 10 minutes."""
 
 
-class Training(Learning, Execution):
+class Training(TrainConfig, Execution):
     @model_validator(mode="after")
     def _has_one_horizon(self) -> Self:
         if sum(value is not None for value in (self.epochs, self.steps, self.minutes)) > 1:

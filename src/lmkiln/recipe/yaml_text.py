@@ -9,7 +9,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from lmkiln.errors import KilnError, first_line
+from lmkiln.runtime.errors import KilnError, first_line
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 32

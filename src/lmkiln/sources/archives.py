@@ -1,15 +1,39 @@
-"""The members of zip and tar archives, as streams. No name from an archive is ever used as a path."""
+"""Compressed files and archives' members, as streams with a limit on their growth. No name is used as a path."""
 
 import bz2
 import copy
+import errno
+import lzma
+import sys
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from io import RawIOBase
+from io import BufferedReader, RawIOBase
 from typing import IO, Any
 
-from lmkiln.sources.expansion import Allowance
+from lmkiln.runtime.errors import KilnError
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+ALWAYS_ALLOWED_BYTES = 256_000_000
+# What the libraries raise for a cut or corrupt file.
+DAMAGE = (
+    NotImplementedError,
+    UnicodeError,
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 
 # A member's name, and what opens it. None for a link or a device, which has no bytes of its own.
 Member = tuple[str, Callable[[], IO[bytes]] | None]
@@ -17,6 +41,51 @@ Member = tuple[str, Callable[[], IO[bytes]] | None]
 EXTENDED_HEADERS = b"LKxgX"
 MOST_HEADER_BYTES = 1 << 15
 MOST_READS_AT_THE_END = 100
+
+
+def is_damage(error: BaseException) -> bool:
+    """Of an error in DAMAGE: whether the file is at fault, and not this machine."""
+    return getattr(error, "errno", None) in (None, errno.EINVAL)
+
+
+@dataclass
+class Allowance:
+    """Shared by everything that comes out of one file, so that nesting multiplies nothing."""
+
+    name: str
+    size: int
+    max_expansion: int
+    spent: int = 0
+
+    def spend(self, count: int) -> None:
+        self.spent += count
+        if self.spent > max(ALWAYS_ALLOWED_BYTES, self.size * self.max_expansion):
+            raise KilnError(
+                f"{self.name} expands to more than {self.max_expansion:,} times its size of {self.size:,} bytes.\n"
+                "If you trust it, raise data.max_expansion."
+            )
+
+    def metered(self, stream: IO[bytes]) -> BufferedReader:
+        return BufferedReader(_Metered(stream, self))
+
+
+class _Metered(RawIOBase):
+    def __init__(self, stream: Any, allowance: Allowance) -> None:
+        self.stream, self.allowance = stream, allowance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self.stream.readinto(buffer)
+        self.allowance.spend(count)
+        return count
+
+
+def decompressed(stream: IO[bytes], compression: str) -> IO[bytes]:
+    from fsspec.compression import compr
+
+    return compr[compression](stream, mode="rb")
 
 
 def zip_members(file: IO[bytes], allowance: Allowance) -> Iterator[Member]:

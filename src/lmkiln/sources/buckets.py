@@ -6,15 +6,22 @@ from functools import partial
 from glob import has_magic
 from typing import Any, BinaryIO
 
-from lmkiln.errors import KilnError, root_cause
-from lmkiln.recipe.reading import Origin
-from lmkiln.redaction import without_secrets
-from lmkiln.sources.downloads import FILE_NAME, Busy, Interrupted, RemoteFile, download_file, retrying
-from lmkiln.sources.selecting import fixed_folder, matching, require_readable, select_readable
-from lmkiln.sources.source import Found, SourceUnavailable
-from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError, root_cause
+from lmkiln.runtime.redaction import without_secrets
+from lmkiln.sources.downloads import (
+    FILE_NAME,
+    Advance,
+    Busy,
+    Interrupted,
+    RemoteFile,
+    download_file,
+    retrying,
+    transfer_all,
+)
+from lmkiln.sources.source import Found, SourceUnavailable, fixed_folder, matching, require_readable, select_readable
 from lmkiln.store.checksums import value_checksum
-from lmkiln.store.room import lack_of_room
+from lmkiln.store.disk_space import lack_of_room
 from lmkiln.store.s3 import PLAIN_S3, http_status, is_passing, list_objects
 
 CHUNK_BYTES = 16 << 20

@@ -6,17 +6,22 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.reading import Origin
-from lmkiln.sources.archives import Member, tar_members, zip_members
-from lmkiln.sources.expansion import DAMAGE, Allowance, decompressed, is_damage
-from lmkiln.sources.kinds import ARCHIVES, kind_of
-from lmkiln.sources.selecting import matching, require_readable, select_readable
-from lmkiln.sources.source import Found, SourceFile, SourceUnavailable
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
+from lmkiln.sources.archives import DAMAGE, Allowance, Member, decompressed, is_damage, tar_members, zip_members
+from lmkiln.sources.source import (
+    ARCHIVES,
+    Found,
+    SourceFile,
+    SourceUnavailable,
+    kind_of,
+    matching,
+    require_readable,
+    select_readable,
+)
 from lmkiln.store.artifact import Counts
-from lmkiln.store.keys import Unhashed
-from lmkiln.store.stage import stage
-from lmkiln.wording import listed
+from lmkiln.store.stage import Unhashed, stage
 
 
 def split_chain(location: str) -> tuple[str | None, str]:

@@ -2,26 +2,64 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import BinaryIO, TypeVar
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.progress import progress
 from lmkiln.sources.source import SourceUnavailable
-from lmkiln.sources.transfers import Advance
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.checksums import read_checksum, value_checksum
-from lmkiln.store.keys import Unhashed
 from lmkiln.store.opening import open_store
-from lmkiln.store.stage import WouldBuild, is_looking_only, stage
+from lmkiln.store.stage import Unhashed, WouldBuild, is_dry_run, stage
 
 T = TypeVar("T")
+R = TypeVar("R")
+Advance = Callable[[float], None]
+PARALLEL_TRANSFERS = 8
 FILE_NAME = "data"
 PAUSES = (0.25, 0.5, 1, 2)
 # A server that answers is there, and is given longer to recover than an address at which nobody listens.
 PAUSES_FOR_A_BUSY_SERVER = (0.5, 1, 2, 4, 8, 16)
 LONGEST_PAUSE = 120
+
+
+def transfer_all(
+    items: Sequence[T], transfer: Callable[[T, Advance], R], total_bytes: int, abort: Callable[[], None] = lambda: None
+) -> list[R]:
+    """`transfer` reports the bytes that it moves. The first failure, or an interrupt, stops the others.
+
+    They stop at their next report, or through `abort` if they run in native code that no exception ends.
+    """
+    moved: list[float] = []
+    stopping = Event()
+
+    def advance(amount: float) -> None:
+        if stopping.is_set():
+            raise KeyboardInterrupt
+        moved.append(amount)
+
+    with progress("Downloading", total_bytes, "bytes") as work, ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
+        futures = [pool.submit(copy_context().run, transfer, item, advance) for item in items]
+        try:
+            for future in futures:
+                # Progress is shown from this thread, which alone has the run's context.
+                while wait([future], timeout=0.2).not_done or moved:
+                    work.advance(sum(moved.pop() for _ in range(len(moved))))
+                future.result()
+        finally:
+            stopping.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+            # Again and again, since a transfer may be just about to enter that code.
+            while running := [future for future in futures if future.running()]:
+                abort()
+                wait(running, timeout=0.2)
+    return [future.result() for future in futures]
 
 
 class Interrupted(Exception):
@@ -52,7 +90,7 @@ def download_file(sha256: str | None, remote: RemoteFile, advance: Advance) -> A
         url = value_checksum(remote.label)
         identity = {"sha256": sha256.lower()} if sha256 else {"url": url, "version": remote.version}
         return _stored(identity, Unhashed(lambda target: _fetch(remote, sha256, advance, target)))
-    if is_looking_only():
+    if is_dry_run():
         raise WouldBuild(f"{remote.label} has no ETag, so only a download can tell whether it changed")
     with open_store().scratch() as scratch:
         _fetch(remote, None, advance, copy := scratch / FILE_NAME)

@@ -1,23 +1,26 @@
 """One commit of a Hub repo, through the Hub's own client and cache."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lmkiln.errors import root_cause
-from lmkiln.redaction import without_secrets
+from lmkiln.runtime.atomic_files import replace_text
+from lmkiln.runtime.errors import root_cause
+from lmkiln.runtime.formatting import spoken_duration
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources import downloads
-from lmkiln.sources.hub_cache import HubCache
+from lmkiln.sources.downloads import Advance, transfer_all
 from lmkiln.sources.source import SourceUnavailable
-from lmkiln.sources.transfers import Advance, transfer_all
 from lmkiln.store.s3 import is_passing
-from lmkiln.store.stage import WouldBuild, is_looking_only
-from lmkiln.wording import spoken_duration
+from lmkiln.store.stage import WouldBuild, is_dry_run
+
+LISTINGS = "lmkiln-listings-1"
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,6 +32,58 @@ PATIENCE_SECONDS = 660
 # A longer list comes in one reply too, but only the paged one is sure to be whole.
 SURELY_LISTED = 1000
 LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+@dataclass(frozen=True)
+class HubCache:
+    repo: str
+    repo_type: str
+
+    def folder_of(self, commit: str) -> Path:
+        return self._root / "snapshots" / commit
+
+    def commit_of(self, revision: str) -> str:
+        ref = self._root / "refs" / revision
+        return ref.read_text().strip() if ref.is_file() else revision
+
+    def sizes_listed(self, commit: str) -> dict[str, int] | None:
+        """All the commit's files, held or not, as we or `hf download` noted them. None if neither has."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        if (path := self._listing(commit)).is_file():
+            return json.loads(path.read_bytes())
+        try:
+            tree = get_cached_repo_tree(
+                self.repo, repo_type=self.repo_type, revision=commit, cache_dir=self._root.parent
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {file.path: file.size for file in tree}
+
+    def remember(self, revision: str, commit: str, sizes: dict[str, int]) -> None:
+        """Asked for a commit, the client notes neither the branch that led to it nor its other files."""
+        if not self._listing(commit).is_file():
+            _note(self._listing(commit), json.dumps(sizes))
+        if self.commit_of(revision) != commit:
+            _note(self._root / "refs" / revision, commit)
+
+    def _listing(self, commit: str) -> Path:
+        return self._root / LISTINGS / f"{commit}.json"
+
+    @property
+    def _root(self) -> Path:
+        from huggingface_hub import constants
+        from huggingface_hub.file_download import repo_folder_name
+
+        name = repo_folder_name(repo_id=self.repo, repo_type=self.repo_type)
+        return Path(constants.HF_HUB_CACHE).expanduser().resolve() / name
+
+
+def _note(path: Path, text: str) -> None:
+    # A team's cache may be read-only.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, text)
 
 
 class HubUnreachable(SourceUnavailable):
@@ -50,7 +105,7 @@ class Snapshot:
 
     def fetch(self, names: Sequence[str]) -> Path:
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            if is_looking_only():
+            if is_dry_run():
                 raise WouldBuild(f"{missing[0]} of {self.repo} at {self.commit[:12]} is not downloaded")
             transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing), _abort_xet)
         if names:

@@ -1,21 +1,70 @@
-"""Hub data sets. `datasets` says which files make up a split; only those are downloaded, and our readers read them."""
+"""hf:// sources, and folders written by `save_to_disk`.
+
+`datasets` says which files make up a split. Only those are downloaded, and our readers read them. The Hub is always
+asked, since a cached part is not the whole.
+"""
 
 import json
+import re
+from dataclasses import replace
+from glob import has_magic
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.reading import Origin
-from lmkiln.redaction import without_secrets
-from lmkiln.sources.hub import LOG_IN, Snapshot, explaining_failures, patiently
-from lmkiln.sources.saved_datasets import choose_split
-from lmkiln.sources.source import Found, SourceUnavailable
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
+from lmkiln.runtime.redaction import without_secrets
+from lmkiln.sources.hub import LOG_IN, Snapshot, current_snapshot, explaining_failures, patiently
+from lmkiln.sources.source import Found, SourceUnavailable, matching, require_readable, select_readable
 from lmkiln.store.artifact import Counts
 from lmkiln.store.stage import stage
-from lmkiln.wording import listed
 
 # The readers' names for the builders of `datasets`. Its text builder makes a row of each line.
 BUILDERS = {"parquet": None, "arrow": None, "json": None, "csv": None, "text": "lines"}
+
+HUB_URL = re.compile(
+    r"hf://(?:(?P<type>dataset|space|model)s/)?(?P<repo>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+)
+
+
+def narrow_to_saved_split(found: Found, split: str | None) -> Found:
+    """Of each saved data set among the files, keep only the tables of one split."""
+    files, notes, heeded = found.files, list(found.notes), found.heeded
+    for folder in _folders_with("dataset_dict.json", files):
+        splits = _field(files[f"{folder}dataset_dict.json"], "splits")
+        heeded |= {"split"}
+        chosen = choose_split(folder or "The saved data set", splits, split, notes)
+        files = {n: path for n, path in files.items() if not n.startswith(folder) or n.startswith(f"{folder}{chosen}/")}
+    for folder in _folders_with("dataset_info.json", files):
+        if state := files.get(f"{folder}state.json"):
+            tables = [folder + table["filename"] for table in _field(state, "_data_files")]
+            if missing := [name for name in tables if name not in files]:
+                raise KilnError(f"The saved data set lacks {listed(missing)}. Copy or save it again.")
+            files = {name: path for name, path in files.items() if not name.startswith(folder) or name in tables}
+    return replace(found, files=files, notes=notes, heeded=heeded)
+
+
+def choose_split(dataset: str, splits: list[str], wanted: str | None, notes: list[str]) -> str:
+    chosen = wanted or "train"
+    if chosen not in splits:
+        raise KilnError(f"{dataset} has no split {chosen}. Its splits are {listed(splits)}. Name one with data.split.")
+    if others := [name for name in splits if name != chosen]:
+        notes.append(f"{dataset}: read the split {chosen}, and not {listed(others)}.")
+    return chosen
+
+
+def _folders_with(file_name: str, files: dict[str, Path]) -> list[str]:
+    return [name.removesuffix(file_name) for name in files if name.rpartition("/")[2] == file_name]
+
+
+def _field(path: Path, name: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())[name]
+    except (ValueError, LookupError, TypeError):
+        raise KilnError(f"{path} is not as save_to_disk writes it. Save the data set again.") from None
 
 
 def find_hub_dataset(snapshot: Snapshot, origin: Origin, notes: list[str]) -> Found:
@@ -75,3 +124,32 @@ def _path_in_repo(url: str, repo: str, commit: str) -> str:
     if not found:
         raise KilnError(f"{repo} takes its data from {without_secrets(url)}. Name that in data.source.")
     return path
+
+
+def find_on_hub(location: str, origin: Origin) -> Found:
+    if not (url := HUB_URL.fullmatch(location)):
+        raise KilnError(f"{location} names no repo. Write hf://OWNER/NAME/PATH, or hf://datasets/OWNER/NAME.")
+    revision = unquote(url["revision"]) if url["revision"] else origin.revision
+    snapshot = current_snapshot(url["repo"], url["type"] or "model", revision)
+    notes = [f"{snapshot.repo} on the Hub, at commit {snapshot.commit}."]
+    if url["type"] == "dataset" and not url["path"]:
+        return find_hub_dataset(snapshot, origin, notes)
+    names, others = _select(snapshot, url["path"] or "", origin)
+    folder = snapshot.fetch(names)
+    return Found({name: folder / name for name in names}, notes, passed_over=others, heeded=frozenset({"revision"}))
+
+
+def _select(snapshot: Snapshot, pattern: str, origin: Origin) -> tuple[list[str], list[str]]:
+    matches, holdings = matching(snapshot.sizes, pattern), f"It holds {listed(sorted(snapshot.sizes), most=50)}."
+    if not matches:
+        raise SourceUnavailable(f"No file of {snapshot.repo} matches {pattern}. {holdings}")
+    # A glob that spells out a file's name is a search for that one file.
+    if len(matches) > 1 and has_magic(pattern) and not has_magic(pattern.rpartition("/")[2]):
+        raise SourceUnavailable(
+            f"Several files of {snapshot.repo} match {pattern}: {listed(matches)}. {holdings}\n"
+            f"Name one, as in {matches[0]}, or take them all with {pattern}*."
+        )
+    if matches == [pattern]:
+        require_readable(pattern, origin)
+        return matches, []
+    return select_readable(matches, origin)

@@ -9,12 +9,19 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lmkiln.errors import did_you_mean
-from lmkiln.recipe.reading import Origin
-from lmkiln.sources.kinds import PROJECT_FILES, SCHEMA_FILE, is_hidden
-from lmkiln.sources.selecting import fixed_folder, require_readable, select_readable
-from lmkiln.sources.source import Found, SourceUnavailable
-from lmkiln.wording import listed
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import did_you_mean
+from lmkiln.runtime.formatting import listed
+from lmkiln.sources.source import (
+    PROJECT_FILES,
+    SCHEMA_FILE,
+    Found,
+    SourceUnavailable,
+    fixed_folder,
+    is_hidden,
+    require_readable,
+    select_readable,
+)
 
 
 def find_local(location: str, origin: Origin) -> Found:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.sources.hub import HubUnreachable, Snapshot, cached_snapshot, current_snapshot
-from lmkiln.sources.hub_cache import HubCache
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
+from lmkiln.sources.hub import HubCache, HubUnreachable, Snapshot, cached_snapshot, current_snapshot
 from lmkiln.sources.local import files_under
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.store.checksums import file_checksums, value_checksum
-from lmkiln.wording import listed
 
 log = logging.getLogger(__name__)
 

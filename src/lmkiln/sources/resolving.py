@@ -4,25 +4,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.reading import Origin
-from lmkiln.redaction import without_secrets
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.buckets import find_in_bucket
-from lmkiln.sources.builtin import find_builtin
 from lmkiln.sources.chains import find_members, split_chain
 from lmkiln.sources.downloads import check_sha256
-from lmkiln.sources.hub_files import find_on_hub
-from lmkiln.sources.kinds import UNKNOWN_KIND_HINT
+from lmkiln.sources.hub_datasets import find_on_hub, narrow_to_saved_split
 from lmkiln.sources.local import find_local
-from lmkiln.sources.saved_datasets import narrow_to_saved_split
-from lmkiln.sources.source import Found, Source, SourceFile, SourceUnavailable
+from lmkiln.sources.source import UNKNOWN_KIND_HINT, Found, Source, SourceFile, SourceUnavailable
+from lmkiln.sources.synthetic import find_builtin
 from lmkiln.sources.variables import hidden_name, hiding_variables, with_variables
 from lmkiln.sources.web import find_on_web
 from lmkiln.store.artifact import STANDS_FOR, Artifact, Composite
 from lmkiln.store.checksums import file_checksums
-from lmkiln.store.keys import Unhashed
-from lmkiln.store.stage import stage
-from lmkiln.wording import listed
+from lmkiln.store.stage import Unhashed, stage
 
 FINDERS: dict[str, Callable[[str, Origin], Found]] = {
     "file": find_local,

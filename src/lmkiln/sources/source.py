@@ -1,13 +1,69 @@
-"""Data from anywhere, as local files known by their bytes."""
+"""Data from anywhere, as local files known by their bytes, and what a file's name says about how to read it."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from glob import has_magic
 from pathlib import Path
+from posixpath import splitext
 
-from lmkiln.errors import KilnError
-from lmkiln.sources.kinds import Kind, kind_of
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.checksums import value_checksum
+
+FORMATS = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".markdown": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".pt": "pt",
+    ".pth": "pt",
+    ".zip": "zip",
+    ".tar": "tar",
+}
+ARCHIVES = ("zip", "tar")
+# Under fsspec's names for them.
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+TAR_SHORTHANDS = {".tgz": "gzip", ".tzst": "zstd", ".txz": "xz", ".tbz2": "bz2"}
+SCHEMA_FILE = "recipe.schema.json"
+# What `lmkiln init` writes beside the schema.
+PROJECT_FILES = ("prefect.yaml", "prefect.toml", "recipe.yaml")
+UNKNOWN_KIND_HINT = f"lmkiln reads {' '.join(FORMATS)}. To read another kind as one of these, set data.format."
+
+
+@dataclass(frozen=True)
+class Kind:
+    format: str | None
+    compression: str | None = None
+
+    @property
+    def is_readable(self) -> bool:
+        """A compressed file that says no more about itself may be a tar, as OpenWebText's are."""
+        return bool(self.format or self.compression)
+
+
+def kind_of(name: str, forced_format: str | None = None) -> Kind:
+    stem, suffix = splitext(name.lower())
+    if suffix in TAR_SHORTHANDS:
+        return Kind("tar", TAR_SHORTHANDS[suffix])
+    compression = COMPRESSIONS.get(suffix)
+    named = FORMATS.get(splitext(stem)[1] if compression else suffix)
+    return Kind(named if named in ARCHIVES else forced_format or named, compression)
+
+
+def is_hidden(name: str) -> bool:
+    return any(part == "__MACOSX" or (part.startswith(".") and part not in (".", "..")) for part in name.split("/"))
 
 
 class SourceUnavailable(KilnError):
@@ -63,3 +119,37 @@ class Found:
     forced_format: str | None = None
     heeded: frozenset[str] = frozenset()
     """Which of the settings revision, config and split had a meaning here."""
+
+
+def select_readable(names: Iterable[str], origin: Origin) -> tuple[list[str], list[str]]:
+    """The names to read, and those of other kinds. Both are sorted, and hidden files are in neither."""
+    readable: list[str] = []
+    others: list[str] = []
+    for name in sorted(names):
+        if not is_hidden(name):
+            (readable if kind_of(name, origin.format).is_readable else others).append(name)
+    return readable, others
+
+
+def require_readable(name: str, origin: Origin) -> None:
+    if not kind_of(name, origin.format).is_readable:
+        raise KilnError(f"The name of {name} does not say what it holds.\n{UNKNOWN_KIND_HINT}")
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that a glob matches, or that are or lie under a plain path."""
+    from fsspec.utils import glob_translate
+
+    names, pattern = list(names), pattern.strip("/")
+    plain = [name for name in names if not pattern or f"{name}/".startswith(f"{pattern}/")]
+    if plain or not has_magic(pattern):
+        return plain
+    try:
+        return list(filter(re.compile(glob_translate(pattern)).match, names))
+    except ValueError as error:
+        raise KilnError(f"{pattern} is not a glob: {error}. Write it as in **/*.txt.") from None
+
+
+def fixed_folder(pattern: str) -> str:
+    """The part of a glob that lies above its first wildcard."""
+    return re.split(r"[*?\[]", pattern, maxsplit=1)[0].rpartition("/")[0]

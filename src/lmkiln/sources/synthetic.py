@@ -1,11 +1,19 @@
-"""Generated captions in the columns of QCQC's data.pt. Each score has a known effect on the words."""
+"""builtin://captions: made-up captions whose scores show in their words."""
 
 import random
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import KilnError
+from lmkiln.sources.source import Found
+from lmkiln.store.artifact import Counts
+from lmkiln.store.stage import stage
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
 
 SYNTHETIC_VERSION = 1
 IMAGES = 1200
@@ -18,6 +26,9 @@ SUBJECTS = ["dog", "cat", "horse", "bird", "sheep", "cow", "zebra", "giraffe", "
 # Similarity picks the detail: the subject alone, with an action, or with an action and a place.
 ACTIONS = ["standing", "resting", "walking", "eating", "playing", "sleeping"]
 PLACES = ["in a field", "on a beach", "near a fence", "under a tree", "by a river", "on a street"]
+
+CAPTIONS = "builtin://captions"
+FILE_NAME = "captions.parquet"
 
 
 def synthetic_captions() -> "pa.Table":
@@ -59,3 +70,20 @@ def _caption(draw: random.Random, subject: str, similarity: str, aesthetics: str
     if similarity == "high":
         words.append(draw.choice(PLACES))
     return " ".join(words) + "."
+
+
+def find_builtin(location: str, origin: Origin) -> Found:
+
+    if location != CAPTIONS:
+        raise KilnError(f"{location} is not built in. The one built-in source is {CAPTIONS}.")
+    artifact = _write_captions(SYNTHETIC_VERSION)
+    note = f"{CAPTIONS} is synthetic: generated captions and scores, which describe no real image."
+    return Found({FILE_NAME: artifact.path / FILE_NAME}, [note], [artifact])
+
+
+@stage("builtin", version=1)
+def _write_captions(captions_version: int, *, out: Path) -> Counts:
+    import pyarrow.parquet as pq
+
+    pq.write_table(synthetic_captions(), out / FILE_NAME)
+    return {}

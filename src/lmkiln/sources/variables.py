@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from urllib.parse import quote, unquote
 
-from lmkiln.errors import KilnError
-from lmkiln.redaction import HIDDEN, SHORTEST_SECRET, hiding_too, without_secrets
-from lmkiln.scopes import scoped
-from lmkiln.sources.kinds import kind_of
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import HIDDEN, SHORTEST_SECRET, hiding_too, without_secrets
+from lmkiln.runtime.scopes import scoped
+from lmkiln.sources.source import kind_of
 from lmkiln.store.stage import WouldBuild
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")

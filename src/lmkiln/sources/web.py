@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
-from lmkiln.errors import root_cause
-from lmkiln.recipe.reading import Origin
-from lmkiln.redaction import without_secrets
+from lmkiln.recipe.data import Origin
+from lmkiln.runtime.errors import root_cause
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.downloads import (
     FILE_NAME,
+    Advance,
     Busy,
     Interrupted,
     RemoteFile,
@@ -20,11 +21,9 @@ from lmkiln.sources.downloads import (
     find_download,
     retry_after,
     retrying,
+    transfer_all,
 )
-from lmkiln.sources.kinds import kind_of
-from lmkiln.sources.selecting import require_readable
-from lmkiln.sources.source import Found, SourceUnavailable
-from lmkiln.sources.transfers import Advance, transfer_all
+from lmkiln.sources.source import Found, SourceUnavailable, kind_of, require_readable
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.s3 import is_passing
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from lmkiln.home import home_folder
-from lmkiln.progress import progress
+from lmkiln.runtime.environment import home_folder
+from lmkiln.runtime.progress import progress
 
 # The coarsest file systems count time in steps of two seconds, so a younger file could change and keep its times.
 SETTLED_AFTER_SECONDS = 2

@@ -14,20 +14,22 @@ from typing import Any
 
 from filelock import FileLock
 
-from lmkiln.scopes import scoped
-from lmkiln.store.artifact import Artifact, Composite, Counts
-from lmkiln.store.checksums import named_checksums
-from lmkiln.store.leases import LOCKS, mark_used, take_lease
-from lmkiln.store.manifests import (
+from lmkiln.runtime.scopes import scoped
+from lmkiln.store.artifact import (
     MANIFEST,
     MANIFEST_FORMAT,
+    Artifact,
+    Composite,
+    Counts,
     Manifest,
     Name,
     content_checksum,
     manifest_bytes,
     parse_manifest,
 )
-from lmkiln.store.room import needing_room
+from lmkiln.store.checksums import named_checksums
+from lmkiln.store.disk_space import needing_room
+from lmkiln.store.leases import LOCKS, mark_used, take_lease
 
 UNFINISHED = "unfinished"
 SCRATCH = "scratch"

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lmkiln.store.bucket import USED, Bucket, Damaged
+from lmkiln.store.artifact import MANIFEST, Manifest, Name
 from lmkiln.store.checksums import file_checksums
 from lmkiln.store.folder import Store
 from lmkiln.store.leases import LOCKS, last_used
-from lmkiln.store.manifests import MANIFEST, Manifest, Name
 from lmkiln.store.s3 import Listed
-from lmkiln.store.shared import SIDE_BY_SIDE, SharedStore
+from lmkiln.store.shared import SIDE_BY_SIDE, USED, Bucket, Damaged, SharedStore
 
 # The store may share its folder with files that are not ours to list or delete.
 OUR_KEY = re.compile(r"[0-9a-f]{32}(-\d+)?")

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.scopes import scoped
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.scopes import scoped
 
 LOCKS = "locks"
 _has_brief_lease = ContextVar("has_brief_lease", default=False)

@@ -7,15 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.home import home_folder
-from lmkiln.scopes import scoped
-from lmkiln.store.bucket import Bucket
+from lmkiln.runtime.environment import home_folder
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.scopes import scoped
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.folder import Store
 from lmkiln.store.leases import brief_lease
 from lmkiln.store.s3 import Objects
-from lmkiln.store.shared import SharedStore
+from lmkiln.store.shared import Bucket, SharedStore
 
 BUCKET_URL = re.compile(r"s3://[\w.-]+(/[^?#]*)?")
 _location: ContextVar[str] = ContextVar("store", default="")

@@ -1,23 +1,33 @@
-"""Frees space, sparing what a run is using or could resume from."""
+"""Frees space, sparing what a run is using or could resume from: by age, or by what a model's earlier runs used."""
 
+import logging
 import shutil
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from lmkiln.store.artifact import STANDS_FOR
-from lmkiln.store.folder import UNFINISHED, Store
+from filelock import FileLock, Timeout
+
+from lmkiln.runtime.atomic_files import replace_text
+from lmkiln.runtime.environment import home_folder
+from lmkiln.store.artifact import MANIFEST, STANDS_FOR, Name
+from lmkiln.store.folder import UNFINISHED, Store, noting_use
 from lmkiln.store.inventory import Holding, holdings, holdings_under
 from lmkiln.store.leases import LOCKS, holding_users_back, in_use_since, last_used
-from lmkiln.store.manifests import MANIFEST, Name
+from lmkiln.store.opening import open_store
 from lmkiln.store.shared import SECONDS_IN_A_DAY, SharedStore
 
 IN_USE = "in use"
 RESUMABLE = "needed to resume"
 TRAINED = "trained weights"
+
+log = logging.getLogger(__name__)
+SUFFIX = ".used-1"
 
 
 @dataclass(frozen=True)
@@ -134,3 +144,51 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
+
+
+class Ledger:
+    """A line for each artifact, written at once, so that what a killed run made is freed too."""
+
+    def __init__(self, name: str) -> None:
+        self.path = home_folder() / "retraining" / f"{name}{SUFFIX}"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.earlier, self.used = set[Name](), set[Name]()
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """One run of a model at a time, since each frees what the others used."""
+        lock = FileLock(self.path.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for the retraining of %s that is under way.", self.path.stem)
+            held = lock.acquire()
+        with held, noting_use(self._note):
+            self.earlier = _read(self.path)
+            yield
+
+    def prune(self) -> int:
+        """Frees what only this model's earlier runs used, and gives its bytes."""
+        others = (name for path in self.path.parent.glob(f"*{SUFFIX}") if path != self.path for name in _read(path))
+        pruning = prune_named(open_store(), self.earlier - self.used - set(others))
+        # A checkpoint's key is that of its training, and its step.
+        spared = {holding.key.partition("-")[0] for holding, _ in pruning.spared}
+        self.earlier = self.used | {name for name in self.earlier if name[1].partition("-")[0] in spared}
+        replace_text(self.path, "".join(_line(*name) for name in sorted(self.earlier)))
+        return sum(holding.size for holding in pruning.taken)
+
+    def _note(self, stage: str, key: str) -> None:
+        if (stage, key) not in self.used and (stage, key) not in self.earlier:
+            with self.path.open("a") as file:
+                file.write(_line(stage, key))
+        self.used.add((stage, key))
+
+
+def _line(stage: str, key: str) -> str:
+    return f"{stage} {key}\n"
+
+
+def _read(path: Path) -> set[Name]:
+    # A full disk may have cut a line short.
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return {(words[0], words[1]) for words in map(str.split, lines) if len(words) == 2}

@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import KilnError
-from lmkiln.store.room import lack_of_room
+from lmkiln.runtime.errors import KilnError
+from lmkiln.store.disk_space import lack_of_room
 
 # Google's endpoint, among others, refuses botocore's CRC headers. Without them it signs each body's SHA-256.
 PLAIN_S3 = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Counts
-from lmkiln.tokenizer.hard_text import hard_texts, vocabulary_texts
 from lmkiln.tokenizer.importers.finding import import_repo
 from lmkiln.tokenizer.special_tokens import prepare_for_training, set_chat_template
-from lmkiln.tokenizer.verifying import verify
+from lmkiln.tokenizer.verifying import hard_texts, verify, vocabulary_texts
 
 
 def convert(

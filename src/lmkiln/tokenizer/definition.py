@@ -1,14 +1,15 @@
 """A tokenizer as its two files hold it: tokenizer.json, and tokenizer_config.json with the special tokens' roles."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 from tokenizers import Tokenizer
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
+from lmkiln.sources.repos import Repo
 
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
@@ -22,6 +23,11 @@ PLAIN_CONFIG = {
 Json = dict[str, Any]
 MOST_TOKENS = 2**24
 TokenId = Annotated[int, Field(ge=0, lt=MOST_TOKENS)]
+
+MERGES_FILE = "merges.txt"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+JSON_SIDECARS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
+COMPANIONS = (MERGES_FILE, CHAT_TEMPLATE_FILE, *JSON_SIDECARS)
 
 
 @dataclass
@@ -102,3 +108,16 @@ def _with_portable_merges(model: Json) -> Json:
     lines = [f"{left} {right}" for left, right in merges]
     is_portable = all(line.count(" ") == 1 and not line.startswith("#version") for line in lines)
     return model | {"merges": lines} if is_portable else model
+
+
+def named_file(repo: Repo) -> Path | None:
+    """The file, if the source is one rather than a folder or a Hub repo."""
+    path = Path(repo.name).expanduser()
+    return path if not repo.commit and path.is_file() else None
+
+
+def with_companions(repo: Repo) -> Repo:
+    """A single file is read together with those beside it, so they belong in its checksum."""
+    if not (path := named_file(repo)):
+        return repo
+    return replace(repo, files=sorted({path.name, *(name for name in COMPANIONS if path.with_name(name).is_file())}))

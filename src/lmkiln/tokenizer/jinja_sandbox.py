@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lmkiln.confined import OverLimit, confined, limit_time, limited_memory
+from lmkiln.runtime.sandbox import OverLimit, confined, limit_time, limited_memory
 
 # Some templates write the date into the system message. The same data must give the same tokens on any day.
 TODAY = datetime(2025, 1, 1)

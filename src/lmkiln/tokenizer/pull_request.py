@@ -4,11 +4,11 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.hub import explaining_failures
 from lmkiln.store.artifact import Counts
 from lmkiln.tokenizer.definition import TOKENIZER_FILE
-from lmkiln.tokenizer.report import describe_check
+from lmkiln.tokenizer.stages import describe_check
 
 
 def open_pull_request(repo: str, folder: Path, counts: Counts) -> dict[str, str | None]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from lmkiln.errors import KilnError
-from lmkiln.recipe.tokenizer import CHATML
+from lmkiln.recipe.model import CHATML
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.definition import Definition, Json
 
 END_TOKEN = "<|endoftext|>"

@@ -12,14 +12,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from lmkiln.drafts import replace_text
-from lmkiln.home import home_folder
-from lmkiln.redaction import redacted
-from lmkiln.services.mlflow_server import external_tracking_uri
+from lmkiln.runtime.atomic_files import replace_text
+from lmkiln.runtime.environment import home_folder
+from lmkiln.runtime.redaction import redacted
 from lmkiln.store.checksums import value_checksum
+from lmkiln.tracking.server import external_tracking_uri
+
+if TYPE_CHECKING:
+    from lmkiln.tracking.runs import MlflowClient, Run, RunDescription
 
 log = logging.getLogger(__name__)
 CLAIM_FORMAT = 1
@@ -42,12 +46,17 @@ class Claim:
     def save(self) -> None:
         replace_text(self.path, json.dumps(asdict(self)))
 
+    def start(self, client: "MlflowClient", description: "RunDescription") -> "Run":
+        from lmkiln.tracking.runs import start_run
+
+        return start_run(client, self.name, self.key, self.holder, description)
+
     def tell(self) -> None:
         from lmkiln.tracking.client import connection
         from lmkiln.tracking.runs import end_run
 
         with connection() as client:
-            end_run(client, self)
+            end_run(client, self.name, self.key, self.holder, self.status, self.cause)
 
 
 def claims_folder() -> Path:
@@ -93,3 +102,13 @@ def _end(claim: Claim) -> None:
     with suppress(OSError):
         claim.save()
     claim.tell()
+
+
+def close_abandoned_runs() -> None:
+    """Only those of this home: of a process elsewhere, nobody here can know that it is gone."""
+    for path in claims_folder().glob("*.json"):
+        # Its process lives, or has just ended well, or the power failed while it wrote.
+        with suppress(Timeout, FileNotFoundError, json.JSONDecodeError), lock_of(path).acquire(timeout=0):
+            if (fields := json.loads(path.read_bytes()))["format"] == CLAIM_FORMAT:
+                Claim(**fields).tell()
+                path.unlink()

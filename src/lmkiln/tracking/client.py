@@ -11,11 +11,11 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.uri import is_databricks_uri
 from requests import HTTPError
 
-from lmkiln.errors import KilnError, root_cause
-from lmkiln.redaction import without_secrets
-from lmkiln.services.addresses import mlflow_ui
-from lmkiln.services.mlflow_server import external_tracking_uri, migration_lock, tracking_uri
+from lmkiln.runtime.addresses import mlflow_ui
+from lmkiln.runtime.errors import KilnError, root_cause
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.tracking.outages import WaitingNotice
+from lmkiln.tracking.server import external_tracking_uri, migration_lock, tracking_uri
 
 DEFAULT_EXPERIMENT_ID = "0"
 SWEEP_TAG = "lmkiln.sweep"

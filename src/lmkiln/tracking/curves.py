@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
-from lmkiln.errors import first_line
+from lmkiln.runtime.errors import first_line
 from lmkiln.tracking.client import connection
 from lmkiln.tracking.outages import on_the_way_out
 from lmkiln.tracking.runs import log_parameters
-from lmkiln.training.events import HISTORY, Event
+from lmkiln.training.job import HISTORY, Event
 from lmkiln.training.launcher import Listener
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from lmkiln.errors import KilnError, did_you_mean
-from lmkiln.tracking.abandoned import close_abandoned_runs
+from lmkiln.runtime.errors import KilnError, did_you_mean
+from lmkiln.tracking.claims import close_abandoned_runs
 from lmkiln.tracking.client import DEFAULT_EXPERIMENT_ID, all_pages, connection, run_link
 from lmkiln.tracking.description import SCORE
 from lmkiln.tracking.promotion import OUTCOME_TAG, OVERRIDE_TAG, VERDICT_TAG

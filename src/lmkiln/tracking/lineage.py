@@ -9,12 +9,12 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from pydantic import BaseModel, ValidationError
 
-from lmkiln.corpus.conditions import FittedCondition
-from lmkiln.errors import KilnError
+from lmkiln.data.templates import FittedCondition
 from lmkiln.evaluation.data_record import Baseline, DataRecord, stored_baselines, stored_record
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.store.keys import Unhashed
-from lmkiln.store.stage import stage
+from lmkiln.store.stage import Unhashed, stage
+from lmkiln.tokenizer.stages import TokenizerFiles
 from lmkiln.tracking.client import all_pages
 from lmkiln.tracking.registry import (
     BASELINES,
@@ -90,13 +90,13 @@ def version_with_weights(client: MlflowClient, model: Path) -> ModelVersion | No
     return next(all_pages(client.search_model_versions, f"tags.`{WEIGHTS_TAG}` = '{weights_checksum(model)}'"), None)
 
 
-def tokenizer_of(client: MlflowClient, version: ModelVersion, lineage: Lineage) -> Artifact:
+def tokenizer_of(client: MlflowClient, version: ModelVersion, lineage: Lineage) -> TokenizerFiles:
     """It has the checksum that it had then, so the shards that it tokenized are found again."""
     folder = version_folder(client, version, LINEAGE) / "tokenizer"
     return replace(_restored(lineage.tokenizer_checksum, Unhashed((folder, lineage.tokenizer_counts))), cached=True)
 
 
-@stage("champion-tokenizer", version=1)
+@stage("champion-tokenizer", version=1, result=TokenizerFiles)
 def _restored(checksum: str, original: Unhashed[tuple[Path, Counts]], *, out: Path) -> Counts:
     folder, counts = original.value
     shutil.copytree(folder, out, dirs_exist_ok=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from lmkiln.training.events import Event
+from lmkiln.training.job import Event
 
 CURVES = {"loss": ("training", "#2272b4"), "interim_holdout_loss": ("held out", "#c8501e")}
 WIDTH, HEIGHT = 640, 260

@@ -1,4 +1,4 @@
-"""Whether a new version becomes the champion, and the record of why."""
+"""Whether a new version becomes the champion, the record of why, and which versions keep their weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,21 @@ from mlflow import MlflowClient
 from mlflow.entities import RunTag
 from mlflow.entities.model_registry import ModelVersion
 
+from lmkiln.evaluation.comparison import NotComparable
 from lmkiln.evaluation.gate import Finding
-from lmkiln.evaluation.scores import NotComparable
+from lmkiln.recipe.schema import Retention
 from lmkiln.store.opening import open_store
 from lmkiln.tracking.lineage import add_baselines
-from lmkiln.tracking.registry import BASELINES, CHAMPION, WEIGHTS_TAG, champion_of, drop_part, versions_of
+from lmkiln.tracking.registry import (
+    BASELINES,
+    CHAMPION,
+    MODEL_ID_TAG,
+    WEIGHTS_TAG,
+    champion_of,
+    drop_part,
+    remove_version,
+    versions_of,
+)
 
 OUTCOME_TAG = "lmkiln.outcome"
 VERDICT_TAG = "lmkiln.verdict"
@@ -26,6 +36,8 @@ ROLLED_BACK = "lmkiln.rolled_back."
 Outcome = Literal["promoted", "rejected"]
 # Holds the candidate against a champion, or with None against the model that it started from.
 Contest = Callable[[ModelVersion | None], Finding]
+
+PRUNED_TAG = "lmkiln.pruned"
 
 
 @dataclass(frozen=True)
@@ -155,3 +167,27 @@ def tag_run_of(client: MlflowClient, version: ModelVersion, tags: dict[str, str]
     """MLflow refuses tags for a run that was deleted, and its version may well live on."""
     if version.run_id and client.get_run(version.run_id).info.lifecycle_stage == "active":
         client.log_batch(version.run_id, tags=[RunTag(name, value) for name, value in tags.items()])
+
+
+def prune_versions(client: MlflowClient, name: str, retention: Retention) -> list[int]:
+    """Gives those that went. One that has an alias stays, and so does one that someone else registered."""
+    with open_store().lock("register", name):
+        aliases = {alias: str(number) for alias, number in client.get_registered_model(name).aliases.items()}
+        ours = [
+            version
+            for version in versions_of(client, name)
+            if MODEL_ID_TAG in version.tags and str(version.version) != aliases.get(CHAMPION)
+        ]
+        surplus = [
+            *_but_last([version for version in ours if CROWNED_TAG in version.tags], retention.keep_champions),
+            *_but_last([version for version in ours if CROWNED_TAG not in version.tags], retention.keep_rejected),
+        ]
+        going = [version for version in surplus if str(version.version) not in aliases.values()]
+        for version in going:
+            tag_run_of(client, version, {PRUNED_TAG: "true"})
+            remove_version(client, version)
+    return sorted(int(version.version) for version in going)
+
+
+def _but_last(versions: list[ModelVersion], count: int | None) -> list[ModelVersion]:
+    return [] if count is None else versions[::-1][count:]

@@ -10,7 +10,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from lmkiln.evaluation.reference import REFERENCE_FILE, Reference
 from lmkiln.publishing.release import SCORE_NAMES, Published, Release
-from lmkiln.recipe.publishing import Publishing
+from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tracking.description import RECIPE_FILE

@@ -12,15 +12,13 @@ from mlflow.entities import LoggedModelOutput, Run
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
-from lmkiln.errors import KilnError
-from lmkiln.store.artifact import Artifact, Counts
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
+from lmkiln.store.artifact import Artifact, Counts, content_checksum
 from lmkiln.store.checksums import file_checksums, named_checksums, value_checksum
-from lmkiln.store.keys import Unhashed
-from lmkiln.store.manifests import content_checksum
 from lmkiln.store.opening import open_store
-from lmkiln.store.stage import stage
+from lmkiln.store.stage import Unhashed, stage
 from lmkiln.tracking.client import all_pages, unless_missing
-from lmkiln.wording import listed
 
 log = logging.getLogger(__name__)
 

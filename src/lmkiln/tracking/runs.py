@@ -1,9 +1,13 @@
 """One training key is one MLflow run, found by its tag."""
 
 import json
+import platform
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any
 
 from mlflow import MlflowClient
@@ -11,16 +15,18 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_DATASET_NAME_SIZE, MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
-from lmkiln.errors import KilnError
-from lmkiln.services.mlflow_server import artifact_root, external_tracking_uri
+from lmkiln.runtime.environment import project_folder
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import shortened
 from lmkiln.store.checksums import value_checksum
-from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import find_experiment, require_mlflow_3
-from lmkiln.tracking.notes import NOTE_TAG, headline, with_headline
-from lmkiln.wording import shortened
+from lmkiln.tracking.markdown import NOTE_TAG, headline, with_headline
+from lmkiln.tracking.server import artifact_root, external_tracking_uri
 
 KEY_TAG = "lmkiln.training_key"
 HOLDER_TAG = "lmkiln.holder"
+
+LIBRARIES = ("lmkiln", "torch", "transformers", "tokenizers", "accelerate", "prefect", "mlflow")
 
 
 @dataclass(frozen=True)
@@ -47,16 +53,16 @@ def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
     )
 
 
-def start_run(client: MlflowClient, claim: Claim, description: RunDescription) -> Run:
+def start_run(client: MlflowClient, name: str, key: str, holder: str, description: RunDescription) -> Run:
     """A new run, or the one that an earlier attempt left."""
-    tags, experiment_id = {KEY_TAG: claim.key, HOLDER_TAG: claim.holder}, _experiment_id(client, claim.name)
+    tags, experiment_id = {KEY_TAG: key, HOLDER_TAG: holder}, _experiment_id(client, name)
     if external_tracking_uri():
         require_mlflow_3(client, experiment_id)
-    if run := find_run(client, claim.name, claim.key):
+    if run := find_run(client, name, key):
         set_tags(client, run.info.run_id, tags)
         client.update_run(run.info.run_id, "RUNNING")
     else:
-        run = client.create_run(experiment_id, tags=tags, run_name=claim.name)
+        run = client.create_run(experiment_id, tags=tags, run_name=name)
     run_id = run.info.run_id
     client.log_batch(run_id, params=_new_parameters(run, description.parameters), tags=_tags(description.tags))
     if description.data_sets and not run.inputs.dataset_inputs:
@@ -66,15 +72,15 @@ def start_run(client: MlflowClient, claim: Claim, description: RunDescription) -
     return client.get_run(run_id)
 
 
-def end_run(client: MlflowClient, claim: Claim) -> None:
+def end_run(client: MlflowClient, name: str, key: str, holder: str, status: str, cause: str) -> None:
     """Unless another process has taken the run over since."""
-    run = find_run(client, claim.name, claim.key)
-    if not run or run.data.tags.get(HOLDER_TAG) != claim.holder:
+    run = find_run(client, name, key)
+    if not run or run.data.tags.get(HOLDER_TAG) != holder:
         return
-    if claim.status != "FINISHED":
-        note = with_headline(run.data.tags.get(NOTE_TAG, ""), headline(claim.status.title(), claim.cause))
+    if status != "FINISHED":
+        note = with_headline(run.data.tags.get(NOTE_TAG, ""), headline(status.title(), cause))
         set_tags(client, run.info.run_id, {NOTE_TAG: note})
-    client.set_terminated(run.info.run_id, claim.status)
+    client.set_terminated(run.info.run_id, status)
 
 
 def set_tags(client: MlflowClient, run_id: str, tags: dict[str, str]) -> None:
@@ -156,3 +162,17 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
             f"`mlflow experiments restore -x {experiment.experiment_id}`."
         )
     return experiment.experiment_id
+
+
+def code_tags() -> dict[str, str]:
+    tags = {f"version.{name}": version(name) for name in LIBRARIES} | {"version.python": platform.python_version()}
+    if commit := _git("rev-parse", "--verify", "HEAD"):
+        has_changes = bool(_git("status", "--porcelain", "--untracked-files=no"))
+        tags |= {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": str(has_changes).lower()}
+    return tags
+
+
+def _git(*arguments: str) -> str:
+    if not shutil.which("git"):
+        return ""
+    return subprocess.run(["git", *arguments], cwd=project_folder(), capture_output=True, text=True).stdout.strip()

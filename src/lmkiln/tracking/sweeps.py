@@ -9,15 +9,14 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
 
-from lmkiln.errors import KilnError
-from lmkiln.tracking.abandoned import close_abandoned_runs
-from lmkiln.tracking.claims import Claim, ending_as_the_block_does, holding
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import shortened
+from lmkiln.tracking.claims import Claim, close_abandoned_runs, ending_as_the_block_does, holding
 from lmkiln.tracking.client import SWEEP_TAG, connection, run_link
 from lmkiln.tracking.description import LABEL_TAG, SCORE
-from lmkiln.tracking.notes import BODY_CHARACTERS, NOTE_TAG, as_text, headline, table, whole_lines, with_headline
+from lmkiln.tracking.markdown import BODY_CHARACTERS, NOTE_TAG, as_text, headline, table, whole_lines, with_headline
 from lmkiln.tracking.results import VERSION_TAG
-from lmkiln.tracking.runs import RunDescription, find_run, set_tags, start_run
-from lmkiln.wording import shortened
+from lmkiln.tracking.runs import RunDescription, find_run, set_tags
 
 STANDING_TAG = "lmkiln.standing"
 BEST_SCORE = f"best_{SCORE}"
@@ -36,7 +35,7 @@ def sweep_run(name: str, key: str, grid: dict[str, Any], tags: dict[str, str]) -
     }
     with holding(claim), ending_as_the_block_does(claim):
         with connection() as client:
-            run = start_run(client, claim, RunDescription({"grid": grid}, tags))
+            run = claim.start(client, RunDescription({"grid": grid}, tags))
         yield run
 
 

@@ -8,10 +8,9 @@ import sys
 import threading
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.lifeline import exit_with_owner
-from lmkiln.training.events import Events
-from lmkiln.training.job import Job
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.processes import exit_with_owner
+from lmkiln.training.job import Events, Job
 
 # On a CPU and on MPS, torch says so only in words.
 OUT_OF_MEMORY = "allocate memory|out of memory|bad_alloc|could not create a primitive"
@@ -36,8 +35,8 @@ def _train(job: Job, events: Events, stop_asked: threading.Event) -> bool:
     import torch
 
     from lmkiln.models.devices import choose_device
+    from lmkiln.training.distributed import Ranks
     from lmkiln.training.loop import Stopped
-    from lmkiln.training.ranks import Ranks
     from lmkiln.training.session import run_job
 
     gc.freeze()

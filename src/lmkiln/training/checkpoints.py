@@ -7,12 +7,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.opening import open_store
-from lmkiln.training.events import Event
-from lmkiln.training.kept import CHECKPOINT, Keeper, checkpoint_key, checkpoint_keys
-from lmkiln.training.shards import own_part, own_part_of, whole
+from lmkiln.training.checkpoint_store import CHECKPOINT, CheckpointStore, checkpoint_key, checkpoint_keys
+from lmkiln.training.distributed import own_part, own_part_of, whole
+from lmkiln.training.job import Event
 from lmkiln.training.trainer import Trainer
 
 CHECKPOINT_FORMAT = 1
@@ -20,7 +20,7 @@ Weights = dict[str, torch.Tensor]
 
 
 @dataclass
-class Standing:
+class TrainState:
     """How far a run has come. The order of the data and the rate follow from the step."""
 
     step: int = 0
@@ -36,7 +36,7 @@ def copy_weights(trainer: Trainer) -> Weights:
     return _gather(trainer, _trained(trainer), copy=True)
 
 
-def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights, keeper: Keeper) -> None:
+def save_checkpoint(trainer: Trainer, standing: TrainState, best: Weights, keeper: CheckpointStore) -> None:
     state = _gather(trainer, _live_state(trainer), copy=False)
 
     def write(out: Path) -> Counts:
@@ -51,16 +51,16 @@ def save_checkpoint(trainer: Trainer, standing: Standing, best: Weights, keeper:
 
 
 @torch.no_grad()
-def resume(trainer: Trainer) -> tuple[Standing, Weights]:
+def resume(trainer: Trainer) -> tuple[TrainState, Weights]:
     """Without a checkpoint, the run stands at its start."""
     if not (checkpoint := _newest_checkpoint(trainer)):
-        return Standing(), {}
+        return TrainState(), {}
     if checkpoint.counts["format"] > CHECKPOINT_FORMAT:
         raise KilnError(f"{checkpoint.path} was written by a newer lmkiln. Upgrade to resume from it.")
     with safe_open(checkpoint.path / "state.safetensors", "pt") as saved:
         for name, tensor in _live_state(trainer).items():
             own_part(tensor).copy_(own_part_of(saved.get_tensor(name), tensor))
-    standing = Standing(**checkpoint.counts["standing"])
+    standing = TrainState(**checkpoint.counts["standing"])
     if standing.best_step == standing.step:
         return standing, copy_weights(trainer)
     return standing, load_file(checkpoint.path / "best.safetensors") if trainer.ranks.is_first else {}

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from lmkiln.errors import KilnError
 from lmkiln.recipe.training import Execution
+from lmkiln.runtime.errors import KilnError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

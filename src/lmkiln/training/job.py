@@ -1,17 +1,22 @@
-"""What the training process is asked to do, and the plan that it makes of that."""
+"""What the training process is asked to do, the plan that it makes, and the JSON lines in which it reports."""
 
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 from pydantic import BaseModel
 
 from lmkiln.recipe.model import Shape
-from lmkiln.recipe.sampling import Sampling
-from lmkiln.recipe.training import Execution, Learning
+from lmkiln.recipe.schema import Sampling
+from lmkiln.recipe.training import Execution, TrainConfig
 
 # The default context grows past these only to hold a longer example.
 FINE_TUNING_CONTEXT = 1024
 FROM_SCRATCH_CONTEXT = 2048
+
+Event = dict[str, Any]
+HISTORY = ("plan", "point", "samples")
 
 
 class Job(BaseModel):
@@ -19,9 +24,9 @@ class Job(BaseModel):
     inputs: dict[str, str]  # checksums, by which pruning knows what a resumed run will need
     tokens: tuple[str, str]  # the artifact's stage and key
     tokenizer: Path
-    pretrained: Path | None
+    initial_weights: Path | None
     shape: Shape
-    learning: Learning
+    train_config: TrainConfig
     execution: Execution
     sampling: Sampling
     out: Path
@@ -32,6 +37,11 @@ class Job(BaseModel):
     assists: bool = False
     # How often memory has run out.
     halvings: int = 0
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether the defaults are the gentle ones for a model that has learned something already."""
+        return self.initial_weights is not None
 
 
 class Plan(BaseModel):
@@ -51,3 +61,19 @@ class Plan(BaseModel):
     schedule: Literal["cosine", "linear", "wind_down"]
     precision: Literal["fp32", "bf16", "fp16"]
     evaluate_every: int
+
+
+@dataclass
+class Events:
+    channel: TextIO | None
+    history: list[Event] = field(default_factory=list)
+
+    def emit(self, kind: str, **values: Any) -> None:
+        event = {"kind": kind, **values}
+        if kind in HISTORY:
+            self.history.append(event)
+        if self.channel:
+            print(json.dumps(event), file=self.channel, flush=True)
+
+    def note(self, text: str) -> None:
+        self.emit("note", text=text)

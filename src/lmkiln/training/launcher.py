@@ -1,28 +1,73 @@
-"""Runs a job in a child process, and again with smaller passes when memory runs out. It never imports torch."""
+"""Runs a job in a child process and shows its events. When memory runs out, it tries smaller micro-batches.
+
+It never imports torch.
+"""
 
 import json
 import logging
+import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from lmkiln.errors import KilnError
-from lmkiln.lifeline import SECONDS_TO_SAVE
+from lmkiln.recipe.training import Execution
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.processes import SECONDS_TO_SAVE, owned_environment
+from lmkiln.runtime.progress import progress
 from lmkiln.store.artifact import Counts
-from lmkiln.training.command import training_command
-from lmkiln.training.events import Event
 from lmkiln.training.hosts import lost_a_peer
-from lmkiln.training.job import Job
+from lmkiln.training.job import Event, Job
+
+# glibc hands large blocks back at once, and each step would then fault all its tensors in again.
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # transparent huge pages
+}
+# Kubeflow, MPI and `accelerate launch` set these. accelerate would obey, and wait for ranks that nobody starts.
+OF_OTHER_LAUNCHERS = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|(ACCELERATE|PET|PMI|MPI|(OMPI|MV2)_COMM_WORLD)_\w+")
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Event], None]
 SMALLEST_PASS = 64
 # Any other, such as SIGSEGV, comes from the process's own work.
 SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
+    """What the user's own environment sets stands, but the recipe alone says which ranks there are."""
+    from loky import cpu_count
+
+    processes, cores = _process_count(execution), cpu_count()
+    # The working folder's own modules must not stand in for ours.
+    command, defaults = [sys.executable, "-m", "lmkiln.training"], MALLOC_SETTINGS | {"PYTHONSAFEPATH": "1"}
+    if processes * execution.hosts > 1:
+        command[1:1] = ["-m", "lmkiln.training.torchrun", f"--nproc-per-node={processes}"]
+    # torch takes every core of the host, whatever a container's quota and the other ranks.
+    if processes * execution.hosts > 1 or cores != os.cpu_count():
+        defaults["OMP_NUM_THREADS"] = str(max(1, cores // processes))
+    inherited = {name: value for name, value in owned_environment().items() if not OF_OTHER_LAUNCHERS.fullmatch(name)}
+    return command, defaults | inherited
+
+
+def _process_count(execution: Execution) -> int:
+    if execution.processes != "auto":
+        return execution.processes
+    if execution.device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):
+        return 1
+    if subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout.count("\n") < 2:
+        return 1
+    # Only torch knows which of them it may use.
+    asking = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return max(1, int(subprocess.run(asking, capture_output=True, check=True).stdout))
 
 
 def launch(job: Job, listen: Listener) -> Counts:
@@ -118,3 +163,29 @@ def _kills_for_memory() -> int:
     counters = Path("/proc/vmstat")
     found = re.search(r"^oom_kill (\d+)", counters.read_text(), re.MULTILINE) if counters.exists() else None
     return int(found[1]) if found else 0
+
+
+@contextmanager
+def watching(also: Listener) -> Iterator[Listener]:
+    with progress("Training", 0, "steps") as work:
+
+        def listen(event: Event) -> None:
+            values = event.get("values", {})
+            match event["kind"]:
+                case "note":
+                    log.info("%s", event["text"])
+                case "start":
+                    work.total, work.done = event["steps"], event["step"]
+                case "pace":
+                    work.estimate = event["seconds_left"]
+                    work.advance(event["step"] - work.done)
+                case "done":
+                    work.done = event["counts"]["steps"]
+                case "point" if "loss" in values:
+                    work.detail = f"loss {values['loss']:.3f}"
+                # A resumed run tells its history again before it starts.
+                case "point" if work.total:
+                    log.info("Step %s: held-out loss %.4f", f"{event['step']:,}", values["interim_holdout_loss"])
+            also(event)
+
+        yield listen

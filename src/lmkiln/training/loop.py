@@ -1,5 +1,6 @@
-"""The training loop: steps, and between them readings, reviews and checkpoints."""
+"""The training loop: steps, and between them logging, validation and checkpoints."""
 
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +9,73 @@ from threading import Event as Flag
 
 import torch
 
-from lmkiln.training.checkpoints import Standing, Weights, copy_weights, resume, save_checkpoint
-from lmkiln.training.events import Events
-from lmkiln.training.kept import Keeper
-from lmkiln.training.meter import Meter
-from lmkiln.training.pace import Pace
-from lmkiln.training.review import Review
+from lmkiln.runtime.errors import KilnError
+from lmkiln.training.checkpoint_store import CheckpointStore
+from lmkiln.training.checkpoints import TrainState, Weights, copy_weights, resume, save_checkpoint
+from lmkiln.training.job import Events
+from lmkiln.training.throughput import Throughput
 from lmkiln.training.trainer import Trainer, Work
+from lmkiln.training.validation import Validation
+
+MOST_POINTS = 1000
+MOST_SPEED_POINTS = 125
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 SECONDS_BETWEEN_READINGS = 1
+
+
+class Meter:
+    def __init__(self, trainer: Trainer, standing: TrainState, events: Events) -> None:
+        self.trainer, self.standing, self.events = trainer, standing, events
+        self.unread: list[tuple[int, float, torch.Tensor]] = []
+        self.tokens = self.computed = 0
+        self.since = time.monotonic()
+
+    def add(self, work: Work, reading: torch.Tensor) -> None:
+        if not self.unread:
+            self.tokens = self.computed = 0
+        self.unread.append((work.index + 1, self.trainer.plan.lr * self.trainer.optimizer.rate_share, reading))
+        self.tokens += work.tokens
+        self.computed += sum(batch.ids.numel() for batch in work.batches) * self.trainer.ranks.count
+
+    def restart_clock(self) -> None:
+        self.since = time.monotonic()
+
+    def read(self) -> float:
+        """Report the steps since the last reading, and give the seconds that each took."""
+        unread, self.unread = self.unread, []
+        readings = self.trainer.ranks.sum(torch.stack([reading for _, _, reading in unread])).tolist()
+        seconds = time.monotonic() - self.since
+        self.standing.seconds += seconds
+        self.standing.tokens += self.tokens
+        speeds, steps = self._speeds(len(unread), seconds), self.trainer.plan.steps
+        for (step, lr, _), (loss, norm) in zip(unread, readings, strict=True):
+            if not math.isfinite(loss + norm):
+                raise KilnError(
+                    f"The loss or its gradient is not finite at step {step}, so training stopped; the last good "
+                    f"checkpoint is kept. Try a train.lr under {self.trainer.plan.lr:g}, or train.precision=fp32."
+                )
+            if _is_drawn(step, steps, MOST_POINTS):
+                values = {"loss": loss, "lr": lr, "gradient_norm": norm}
+                with_speeds = _is_drawn(step, steps, MOST_SPEED_POINTS)
+                self.events.emit("point", step=step, values=values | speeds if with_speeds else values)
+        return seconds / len(unread)
+
+    def _speeds(self, steps: int, seconds: float) -> dict[str, float]:
+        trainer = self.trainer
+        speeds = {
+            "examples_per_second": steps * trainer.plan.batch_size / seconds,
+            "tokens_per_second": self.tokens / seconds,
+            "memory_gb": trainer.hardware.peak_memory() / 1e9,
+        }
+        if peak := trainer.hardware.peak_flops:
+            speeds["share_of_peak_flops"] = self.computed * trainer.flops_per_token / seconds / peak
+        return speeds
+
+
+def _is_drawn(step: int, steps: int, most_points: int) -> bool:
+    """The stride is a power of two, so a sparser curve's steps are among a denser one's."""
+    return step % (1 << ((steps - 1) // most_points).bit_length()) == 0 or step in (1, steps)
 
 
 class Stopped(Exception):
@@ -25,18 +83,18 @@ class Stopped(Exception):
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, review: Review, events: Events, stop_asked: Flag) -> None:
+    def __init__(self, trainer: Trainer, review: Validation, events: Events, stop_asked: Flag) -> None:
         self.trainer, self.review, self.events, self.stop_asked = trainer, review, events, stop_asked
         self.standing, self.best = resume(trainer)
         for event in self.standing.history:
             events.emit(**event)
         self.standing.history = events.history
         self.meter = Meter(trainer, self.standing, events)
-        self.pace = Pace(events, trainer.plan.steps, self.standing.seconds)
-        self.keeper = Keeper(trainer.job.key, events.note)
+        self.pace = Throughput(events, trainer.plan.steps, self.standing.seconds)
+        self.keeper = CheckpointStore(trainer.job.key, events.note)
         self.saved_at = time.monotonic()
 
-    def run(self) -> tuple[Standing, Weights]:
+    def run(self) -> tuple[TrainState, Weights]:
         """Gives how the run ended, and the weights that scored best."""
         with closing(self.keeper):
             self._take_steps()
@@ -95,7 +153,7 @@ class Loop:
             )
 
     def _is_finished(self) -> bool:
-        out_of_patience = self.standing.scores_since_best == self.trainer.job.learning.patience
+        out_of_patience = self.standing.scores_since_best == self.trainer.job.train_config.patience
         return out_of_patience or self.standing.step == self.trainer.plan.steps
 
     def _save(self) -> None:

@@ -1,4 +1,4 @@
-"""AdamW for everything, or Muon for the matrices and AdamW for the rest, as one optimizer."""
+"""AdamW for everything, or Muon for the matrices and AdamW for the rest, as one optimizer, and its rate's schedule."""
 
 import math
 from typing import Any
@@ -7,9 +7,18 @@ import torch
 from torch.optim.adamw import adamw
 
 from lmkiln.models.parameters import Role
+from lmkiln.training.distributed import own_part, own_part_of, whole
 from lmkiln.training.job import Plan
-from lmkiln.training.muon import muon_step, rounds_for
-from lmkiln.training.shards import own_part
+
+MOMENTUM = 0.9
+# In each round, an odd quintic takes the singular values nearer to 1.
+NewtonSchulzSteps = tuple[tuple[float, float, float], ...]
+# Jordan et al., 2024.
+FIVE_STEPS: NewtonSchulzSteps = ((3.4445, -4.7750, 2.0315),) * 5
+# Each is the minimax fit to 1 of what the one before leaves, from 0.008 on, with 2% of room for rounding.
+THREE_STEPS: NewtonSchulzSteps = ((7.5738, -20.8915, 14.7576), (3.8673, -3.0527, 0.6267), (2.8312, -2.0437, 0.4327))
+# With no more tokens than this for each unit of width, the usual rounds add an eighth or more to a step.
+SMALL_STEP_WIDTHS = 32
 
 # Beside Muon, AdamW's rates are these multiples of Muon's.
 RATES_FROM_SCRATCH = {"embedding": 7.5, "head": 0.2, "other": 0.5}
@@ -18,6 +27,50 @@ BETAS_FROM_SCRATCH = (0.6, 0.99)
 BETAS = (0.9, 0.999)
 # Before torch 2.13, the fused AdamW of MPS takes grad_scale and ignores it.
 DIVIDING_KERNELS = ("cpu", "cuda")
+
+WIND_DOWN_SHARE = 0.7
+# Each takes the share of the steps after the warm-up that are behind.
+DECAYS = {
+    "cosine": lambda behind: (1 + math.cos(math.pi * behind)) / 2,
+    "linear": lambda behind: 1 - behind,
+    "wind_down": lambda behind: min(1, (1 - behind) / WIND_DOWN_SHARE),
+}
+
+
+def newton_schulz_steps(shape: torch.Size, step_tokens: float) -> NewtonSchulzSteps:
+    return THREE_STEPS if step_tokens <= SMALL_STEP_WIDTHS * min(shape) else FIVE_STEPS
+
+
+def muon_step(
+    weights: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+    momenta: list[torch.Tensor],
+    lr: float,
+    weight_decay: float,
+    dtype: torch.dtype,
+    rounds: NewtonSchulzSteps,
+) -> None:
+    """The weights have one shape. The gradients are used up."""
+    local_weights, local_gradients, local_momenta = ([own_part(t) for t in ts] for ts in (weights, gradients, momenta))
+    torch._foreach_lerp_(local_momenta, local_gradients, 1 - MOMENTUM)
+    torch._foreach_lerp_(local_gradients, local_momenta, MOMENTUM)
+    stacked = torch.stack([whole(gradient) for gradient in gradients])
+    updates = orthogonalize(stacked, dtype, rounds).to(weights[0].dtype)
+    rows, columns = weights[0].shape
+    if weight_decay:
+        torch._foreach_mul_(local_weights, 1 - lr * weight_decay)
+    local_updates = [own_part_of(update, weight) for update, weight in zip(updates, weights, strict=True)]
+    torch._foreach_add_(local_weights, local_updates, alpha=-lr * max(1, rows / columns) ** 0.5)
+
+
+def orthogonalize(matrices: torch.Tensor, dtype: torch.dtype, rounds: NewtonSchulzSteps) -> torch.Tensor:
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.div_(torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min(1e-20)).to(dtype)
+    for a, b, c in rounds:
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
+    return x
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -34,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         groups = [
             {
                 "params": weights,
-                "muon_rounds": rounds_for(muon_shape, step_tokens) if muon_shape else (),
+                "muon_rounds": newton_schulz_steps(muon_shape, step_tokens) if muon_shape else (),
                 "lr": plan.lr * multiples.get(role, 1),
                 "weight_decay": plan.weight_decay if role == "matrix" else 0,
             }
@@ -96,3 +149,10 @@ def _first_state(weight: torch.Tensor, muon: bool) -> dict[str, torch.Tensor]:
         return {"momentum": torch.zeros_like(weight)}
     step = torch.zeros((), dtype=torch.float32, device=weight.device)
     return {"mean": torch.zeros_like(weight), "square": torch.zeros_like(weight), "step": step}
+
+
+def rate_share(plan: Plan, step: int, final: float) -> float:
+    """Steps count from 0, and none is wasted on a rate of zero."""
+    if step < plan.warmup:
+        return (step + 1) / plan.warmup
+    return final + (1 - final) * DECAYS[plan.schedule]((step - plan.warmup) / (plan.steps - plan.warmup))

@@ -1,25 +1,50 @@
 """One rank's work on a job, from the plan to the saved model."""
 
+import statistics
+import time
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from threading import Event as Flag
 
-from lmkiln.corpus.tokens import Tokens, open_tokens
-from lmkiln.errors import KilnError
+from lmkiln.data.tokens import TokenFiles, Tokens, open_tokens
+from lmkiln.models.devices import Hardware
+from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Counts
+from lmkiln.store.disk_space import needing_room
 from lmkiln.store.opening import open_store
-from lmkiln.store.room import needing_room
-from lmkiln.training.announcement import announce
-from lmkiln.training.events import Events
-from lmkiln.training.hardware import Hardware
-from lmkiln.training.job import Job, Plan
-from lmkiln.training.kept import remove_checkpoints
+from lmkiln.training.checkpoint_store import remove_checkpoints
+from lmkiln.training.distributed import Ranks
+from lmkiln.training.initialisation import save_model
+from lmkiln.training.job import Events, Job, Plan
 from lmkiln.training.loop import Loop
-from lmkiln.training.planning import make_plan, with_timed_steps
-from lmkiln.training.ranks import Ranks
-from lmkiln.training.review import Review
-from lmkiln.training.starting import save_model
-from lmkiln.training.timing import steps_in
+from lmkiln.training.plan import make_plan, with_timed_steps
+from lmkiln.training.throughput import announce
 from lmkiln.training.trainer import Trainer
+from lmkiln.training.validation import Validation
+
+PROBE_SECONDS = 2
+# The rest goes to held-out scores, samples and checkpoints.
+SHARE_IN_STEPS = 0.95
+
+
+def steps_in(seconds: float, trainer: Trainer) -> int:
+    _timed_step(trainer, 0)
+    timings = []
+    for index in count(1):
+        timings.append(_timed_step(trainer, index))
+        if trainer.ranks.from_first(sum(timings) >= min(PROBE_SECONDS, seconds / 10)):
+            break
+    return trainer.ranks.from_first(max(1, int(SHARE_IN_STEPS * seconds / statistics.median(timings))))
+
+
+def _timed_step(trainer: Trainer, index: int) -> float:
+    """On a CPU a large step takes minutes, so only some of its passes are run."""
+    work = replace(trainer.prepare(index), index=0)
+    passes = work.batches[:3] if trainer.ranks.device.type == "cpu" else work.batches
+    started = time.perf_counter()
+    trainer.step(replace(work, batches=passes)).tolist()
+    return (time.perf_counter() - started) * len(work.batches) / len(passes)
 
 
 def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
@@ -30,12 +55,13 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
 def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
     if not (artifact := open_store().local.find(*job.tokens)):
         raise KilnError("The tokens have gone from the store, or are damaged. Run the same command again.")
-    tokens, holdout = open_tokens(artifact, "train"), open_tokens(artifact, "holdout")
+    files = TokenFiles.of(artifact)
+    tokens, holdout = open_tokens(files, "train"), open_tokens(files, "holdout")
     if len(set(ranks.from_each(job.key))) > 1:
         raise KilnError("The hosts differ in their data or their recipe. Give all of them the same.")
     plan = _agreed_plan(job, tokens, ranks, events)
     trainer = Trainer(job, plan, tokens, ranks)
-    loop = Loop(trainer, Review(trainer, holdout, events), events, stop_asked)
+    loop = Loop(trainer, Validation(trainer, holdout, events), events, stop_asked)
     announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
     ranks.part()
@@ -76,10 +102,10 @@ def _stored_plan(job: Job) -> Plan | None:
 
 def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
     plan = make_plan(job, tokens, Hardware(ranks.device, ranks.count), events.note)
-    if not job.learning.minutes:
+    if not job.train_config.minutes:
         return plan
-    events.note(f"Timing a few steps, to fit {job.learning.minutes:g} min.")
-    steps = steps_in(job.learning.minutes * 60, Trainer(job, plan, tokens, ranks))
+    events.note(f"Timing a few steps, to fit {job.train_config.minutes:g} min.")
+    steps = steps_in(job.train_config.minutes * 60, Trainer(job, plan, tokens, ranks))
     return with_timed_steps(plan, job, tokens, steps, events.note)
 
 

@@ -2,42 +2,56 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lmkiln.data.tokens import TokenFiles, require_holdout
 from lmkiln.models.files import fetch_model
 from lmkiln.recipe.model import Shape
-from lmkiln.recipe.sampling import Sampling
-from lmkiln.recipe.schema import Recipe
-from lmkiln.recipe.training import Execution, Learning
+from lmkiln.recipe.schema import Recipe, Sampling
+from lmkiln.recipe.training import Execution, TrainConfig
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
-from lmkiln.store.keys import Unhashed
 from lmkiln.store.opening import open_store
-from lmkiln.store.stage import Stage, stage
+from lmkiln.store.stage import Stage, Unhashed, stage
 from lmkiln.training.hosts import wait_for_first_host
-from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Job
-from lmkiln.training.launcher import Listener, launch
-from lmkiln.training.watching import watching
+from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Event, Job
+from lmkiln.training.launcher import Listener, launch, watching
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedWeights(Artifact):
+    plan: dict[str, Any]
+    steps: int
+    best_step: int
+    train_seconds: float
+    examples_per_second: float
+    tokens_per_second: float
+    history: list[Event]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        speeds = {"examples_per_second": self.examples_per_second, "tokens_per_second": self.tokens_per_second}
+        return speeds | {"train_seconds": self.train_seconds}
 
 
 class TrainingInputs(NamedTuple):
     """What decides the weights: the stage's hashed arguments."""
 
-    tokens: Artifact
+    tokens: TokenFiles
     tokenizer: Artifact
     pretrained: Repo | None
     model: Shape
-    train: Learning
+    train: TrainConfig
 
     @classmethod
-    def of(cls, tokens: Artifact, tokenizer: Artifact, pretrained: Repo | None, spec: Recipe) -> "TrainingInputs":
-        return cls(tokens, tokenizer, pretrained, spec.model.part(Shape), spec.train.part(Learning))
+    def of(cls, tokens: TokenFiles, tokenizer: Artifact, pretrained: Repo | None, spec: Recipe) -> "TrainingInputs":
+        return cls(tokens, tokenizer, pretrained, spec.model.part(Shape), spec.train.part(TrainConfig))
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> Stage[TrainedWeights]:
         """Version 3 trains long examples whole, and fp16 without skips. Other runs keep their key and checkpoints."""
-        usual, counts = FINE_TUNING_CONTEXT if self.pretrained else FROM_SCRATCH_CONTEXT, self.tokens.counts
-        grows = not self.model.context_length and counts["prompted"] and counts["longest"]["train"] - 1 > usual
+        usual = FINE_TUNING_CONTEXT if self.pretrained else FROM_SCRATCH_CONTEXT
+        grows = not self.model.context_length and self.tokens.prompted and self.tokens.longest["train"] - 1 > usual
         return replace(trained_weights, version=3) if grows or self.train.precision == "fp16" else trained_weights
 
     @property
@@ -46,7 +60,7 @@ class TrainingInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RuntimeOptions:
     """What a run needs that cannot change its weights."""
 
     execution: Execution
@@ -54,37 +68,35 @@ class Surroundings:
     listen: Listener
 
 
-@stage("train", version=2)
+@stage("train", version=2, result=TrainedWeights)
 def trained_weights(
-    tokens: Artifact,
+    tokens: TokenFiles,
     tokenizer: Artifact,
     pretrained: Repo | None,
     model: Shape,
-    train: Learning,
-    surroundings: Unhashed[Surroundings],
+    train: TrainConfig,
+    runtime: Unhashed[RuntimeOptions],
     *,
     out: Path,
 ) -> Counts:
-    around = surroundings.value
-    job = _job(TrainingInputs(tokens, tokenizer, pretrained, model, train), around, out)
-    with watching(around.listen) as listen:
+    options = runtime.value
+    job = _job(TrainingInputs(tokens, tokenizer, pretrained, model, train), options, out)
+    with watching(options.listen) as listen:
         return launch(job, listen)
 
 
-def assist_training(inputs: TrainingInputs, around: Surroundings) -> tuple[Counts, bool]:
-    """Lends this host's ranks to the first host. Gives the stage's counts, and whether it was built before."""
+def assist_training(inputs: TrainingInputs, options: RuntimeOptions) -> tuple[int, bool]:
+    """Lends this host's ranks to the first host. Gives the steps, and whether they were trained before."""
     store = open_store()
     with store.scratch() as unused:
-        job = _job(inputs, around, unused).model_copy(update={"assists": True})
-        if built := wait_for_first_host(around.execution, lambda: store.find(trained_weights.name, job.key)):
-            return built.counts, True
-        with watching(around.listen) as listen:
-            return launch(job, listen), False
+        job = _job(inputs, options, unused).model_copy(update={"assists": True})
+        if built := wait_for_first_host(options.execution, lambda: store.find(trained_weights.name, job.key)):
+            return TrainedWeights.of(built).steps, True
+        with watching(options.listen) as listen:
+            return launch(job, listen)["steps"], False
 
 
-def _job(inputs: TrainingInputs, around: Surroundings, out: Path) -> Job:
-    from lmkiln.corpus.tokens import require_holdout
-
+def _job(inputs: TrainingInputs, options: RuntimeOptions, out: Path) -> Job:
     tokens, tokenizer, pretrained, model, train = inputs
     require_holdout(tokens)
     return Job(
@@ -92,11 +104,11 @@ def _job(inputs: TrainingInputs, around: Surroundings, out: Path) -> Job:
         inputs={"tokens": tokens.checksum, "tokenizer": tokenizer.checksum},
         tokens=(tokens.stage, tokens.key),
         tokenizer=tokenizer.path,
-        pretrained=fetch_model(pretrained) if pretrained else None,
+        initial_weights=fetch_model(pretrained) if pretrained else None,
         shape=model,
-        learning=train,
-        execution=around.execution,
-        sampling=around.sampling,
+        train_config=train,
+        execution=options.execution,
+        sampling=options.sampling,
         out=out,
         base_name=(pretrained.name if pretrained.commit else Path(pretrained.name).name) if pretrained else "",
         base_revision=pretrained.commit if pretrained else None,

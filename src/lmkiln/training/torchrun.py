@@ -11,10 +11,9 @@ import psutil
 from torch.distributed import TCPStore
 from torch.distributed.run import main as torchrun
 
-from lmkiln.lifeline import SECONDS_TO_SAVE, exit_with_owner
-from lmkiln.training.events import Events
+from lmkiln.runtime.processes import SECONDS_TO_SAVE, exit_with_owner
 from lmkiln.training.hosts import SECONDS_TO_MEET, meeting_point
-from lmkiln.training.job import Job
+from lmkiln.training.job import Events, Job
 
 
 def main(*arguments: str) -> None:

@@ -1,27 +1,61 @@
 """A model, its optimizer, and one optimizer step. Nothing in a step waits for a GPU, but fp16's check for overflow."""
 
+import shutil
+import sys
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
-from lmkiln.batching.batch import Batch
-from lmkiln.batching.order import TrainingSet
-from lmkiln.corpus.tokens import Tokens
-from lmkiln.errors import KilnError
+from lmkiln.data.batching import TrainingSet
+from lmkiln.data.micro_batches import Batch
+from lmkiln.data.tokens import Tokens
+from lmkiln.models.devices import DTYPES, Hardware
 from lmkiln.models.folded_layer import fold_layers
 from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream, spare_tied_gradient
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.parameters import flops_per_token, parameter_roles
 from lmkiln.models.probe import fast_path_obstacle
-from lmkiln.training.hardware import DTYPES, Hardware
+from lmkiln.runtime.errors import KilnError
+from lmkiln.training.distributed import Ranks, whole
+from lmkiln.training.initialisation import base_model, make_trainable
 from lmkiln.training.job import Job, Plan
-from lmkiln.training.optimizer import Optimizer
-from lmkiln.training.ranks import Ranks
-from lmkiln.training.schedule import rate_share
-from lmkiln.training.shards import whole
-from lmkiln.training.starting import base_model, make_trainable
-from lmkiln.training.tuning import micro_batch_tokens, should_compile
+from lmkiln.training.optimizer import Optimizer, rate_share
+
+# Beyond these, a larger pass is no faster.
+MOST_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
+# Runs shorter than this, in seconds, would not win back the time that compiling takes.
+COMPILE_FROM = {"cpu": 120, "cuda": 30}
+
+
+def micro_batch_tokens(job: Job, plan: Plan, model: PreTrainedModel, fast: bool, hardware: Hardware) -> int:
+    if not (tokens := job.execution.micro_batch_tokens):
+        config = model.config
+        layers = 2 if job.execution.activation_checkpointing else config.num_hidden_layers
+        token_bytes = layers * config.hidden_size * (100 if plan.precision == "fp32" else 70)
+        token_bytes += 0 if fast else 16 * config.vocab_size
+        room = hardware.activation_bytes(resident_bytes=18 * model.num_parameters())
+        tokens = 1 << (int(max(room / token_bytes, 256)).bit_length() - 1)
+        tokens = min(tokens, MOST_TOKENS[hardware.device.type])
+    return max(1, tokens >> job.halvings)
+
+
+def should_compile(job: Job, hardware: Hardware, one_shape: bool, expected_seconds: float) -> bool:
+    """Unasked, only rows of one shape are compiled. A forest's size varies, and gains too little for that cost."""
+    if job.execution.compile != "auto":
+        return job.execution.compile
+    kind = hardware.device.type
+    return one_shape and kind in COMPILE_FROM and expected_seconds >= COMPILE_FROM[kind] and has_compiler(kind)
+
+
+def has_compiler(kind: str) -> bool:
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    compiler = shutil.which("clang++" if sys.platform == "darwin" else "g++")
+    return bool(headers and compiler and (kind == "cpu" or find_spec("triton")))
 
 
 @dataclass(frozen=True)
@@ -52,12 +86,12 @@ class Trainer:
         )
         self._speed_up()
         self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding)
-        self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=bool(job.pretrained))
+        self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=job.fine_tunes)
         # fp16 has too little range for small gradients, so its loss is scaled up as far as they stay finite.
         self.loss_scale = torch.tensor(2.0**16 if plan.precision == "fp16" else 1.0, device=ranks.device)
 
     def prepare(self, index: int) -> Work:
-        examples = self.data.step(index, self.plan.batch_size, self.job.learning.seed)
+        examples = self.data.step(index, self.plan.batch_size, self.job.train_config.seed)
         batches = self.layout.micro_batches(examples, self.ranks.rank, self.ranks.count)
         return Work(
             index, [batch.to(self.ranks.device) for batch in batches], examples.supervised, int(examples.lengths.sum())
@@ -66,7 +100,7 @@ class Trainer:
     def step(self, work: Work, after_pass: Callable[[float], None] = lambda share: None) -> torch.Tensor:
         """Gives this rank's share of the step's mean loss, and of the gradient's norm."""
         loss, norm = self._finite_gradients(work, after_pass)
-        self.optimizer.rate_share = rate_share(self.plan, work.index, self.job.learning.final_lr_fraction)
+        self.optimizer.rate_share = rate_share(self.plan, work.index, self.job.train_config.final_lr_fraction)
         self._update(work.index, norm)
         return torch.stack([loss, norm / self.ranks.count])
 
@@ -84,9 +118,9 @@ class Trainer:
         )
 
     def _accumulate_gradients(self, work: Work, after_pass: Callable[[float], None]) -> torch.Tensor:
-        if self.job.learning.dropout or self.job.shape.config:
+        if self.job.train_config.dropout or self.job.shape.config:
             # Dropout then depends on the step alone, so no generator's state needs saving.
-            torch.manual_seed(hash((self.job.learning.seed, work.index, self.ranks.rank)))
+            torch.manual_seed(hash((self.job.train_config.seed, work.index, self.ranks.rank)))
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.ranks.device)
         for number, batch in enumerate(work.batches, 1):
@@ -107,13 +141,13 @@ class Trainer:
         )
 
     def _update(self, index: int, norm: torch.Tensor) -> None:
-        clip = self.job.learning.clip
+        clip = self.job.train_config.clip
         self.optimizer.step(self.loss_scale * (norm / clip).clamp_min(1) if clip else self.loss_scale)
         if self.plan.precision == "fp16" and index % 1000 == 999:
             self.loss_scale *= 2
 
     def _expected_seconds(self) -> float:
-        examples = self.data.step(0, self.plan.batch_size, self.job.learning.seed)
+        examples = self.data.step(0, self.plan.batch_size, self.job.train_config.seed)
         computed = sum(batch.ids.numel() for batch in self.layout.micro_batches(examples))
         return self.plan.steps * computed * self.flops_per_token / self.hardware.usual_flops
 
@@ -121,8 +155,8 @@ class Trainer:
         fuse_activations(self.model)
         # Weights only: rotary frequencies and other buffers need fp32.
         for weight in self.model.parameters():
-            weight.data = weight.data.to(DTYPES[self.job.learning.weight_precision])
-        if self.loss.fast and self.plan.precision == "bf16" and not self.job.pretrained:
+            weight.data = weight.data.to(DTYPES[self.job.train_config.weight_precision])
+        if self.loss.fast and self.plan.precision == "bf16" and not self.job.fine_tunes:
             narrow_residual_stream(self.model, torch.bfloat16)
         if self.ranks.device.type == "cpu" and self.ranks.count == 1 and not self.job.shape.lora:
             spare_tied_gradient(self.model)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.importers.finding import import_repo
 

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import BertWordPieceTokenizer, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.encoder import load_encoder
 
 

@@ -7,7 +7,7 @@ import tiktoken
 from hypothesis import given, settings
 from transformers import AutoTokenizer
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.encoder import load_encoder
 
 PATTERN = (

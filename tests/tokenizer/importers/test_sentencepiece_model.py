@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.converting import convert
 from lmkiln.tokenizer.encoder import load_encoder
@@ -61,7 +61,9 @@ def test_any_variety_gives_sentencepieces_ids(
 
 def test_a_character_map_of_ones_own_is_followed(sentencepiece_folder, converted, check_random_unicode, tmp_path):
     rules = {"a": "A", "ab": "x", "abc": "a", "12": "", "th": "a b", "\r\n": "\n", "…": "..."}
-    columns = [[" ".join(f"{ord(character):X}" for character in side) for side in rule] for rule in rules.items()]
+    columns = [
+        [" ".join(f"{ord(character):X}" for character in split_name) for split_name in rule] for rule in rules.items()
+    ]
     (tmp_path / "rules.tsv").write_text("".join(f"{old}\t{new}\n" for old, new in columns))
     options = {"normalization_rule_name": "user_defined", "normalization_rule_tsv": str(tmp_path / "rules.tsv")}
     source = sentencepiece_folder(model_type="bpe", byte_fallback=True, **options)

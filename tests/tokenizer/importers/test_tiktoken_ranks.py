@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from lmkiln.errors import KilnError
-from lmkiln.tokenizer.importers.tiktoken_ranks import PATTERNS, import_ranks
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer.importers.tiktoken_files import PATTERNS, import_ranks
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 

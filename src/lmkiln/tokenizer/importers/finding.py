@@ -5,21 +5,26 @@ import re
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from lmkiln.errors import KilnError
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import listed
 from lmkiln.sources.repos import Repo
-from lmkiln.tokenizer.companions import COMPANIONS, MERGES_FILE, named_file, with_companions
-from lmkiln.tokenizer.definition import TOKENIZER_FILE, Definition, read_json
-from lmkiln.tokenizer.importers.imported import Imported
+from lmkiln.tokenizer.definition import (
+    COMPANIONS,
+    MERGES_FILE,
+    TOKENIZER_FILE,
+    Definition,
+    named_file,
+    read_json,
+    with_companions,
+)
 from lmkiln.tokenizer.importers.json_files import (
     import_tokenizer_json,
     import_vocab_and_merges,
     load_tokenizer_json,
 )
-from lmkiln.tokenizer.importers.nanochat_pickle import import_pickle
 from lmkiln.tokenizer.importers.sentencepiece_model import NORMAL, import_model, parse_model
-from lmkiln.tokenizer.importers.sidecars import Sidecars, read_sidecars
-from lmkiln.tokenizer.importers.tiktoken_ranks import holds_ranks, import_rank_file
-from lmkiln.wording import listed
+from lmkiln.tokenizer.importers.sidecars import Imported, Sidecars, read_sidecars
+from lmkiln.tokenizer.importers.tiktoken_files import holds_ranks, import_pickle, import_rank_file
 
 # The most telling first.
 FILE_PATTERNS = (TOKENIZER_FILE, "tokenizer.model", "*.model", "vocab.json", "*.tiktoken", "tokenizer.pkl")

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from lmkiln.errors import KilnError
-from lmkiln.tokenizer.byte_level import spell
-from lmkiln.tokenizer.companions import MERGES_FILE
-from lmkiln.tokenizer.definition import Definition, read_json
-from lmkiln.tokenizer.importers.imported import Encode, Imported, Original
-from lmkiln.tokenizer.importers.sidecars import USUAL_END_TOKENS, Sidecars
-from lmkiln.tokenizer.patterns import cut_spellings
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer.byte_level import cut_spellings, spell
+from lmkiln.tokenizer.definition import MERGES_FILE, Definition, read_json
+from lmkiln.tokenizer.importers.sidecars import USUAL_END_TOKENS, Encode, Imported, Original, Sidecars
 from lmkiln.tokenizer.special_tokens import FLAGS
 
 GPT2_CLASSES = ("", "GPT2Tokenizer", "PreTrainedTokenizer", "TokenizersBackend")

@@ -1,14 +1,22 @@
 """What the files beside a tokenizer say about its added tokens, their roles, and how a document begins and ends."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from lmkiln.errors import KilnError
-from lmkiln.tokenizer.companions import CHAT_TEMPLATE_FILE, JSON_SIDECARS
-from lmkiln.tokenizer.definition import CONFIG_FILE, Definition, Json, TokenId, read_json
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer.definition import (
+    CHAT_TEMPLATE_FILE,
+    CONFIG_FILE,
+    JSON_SIDECARS,
+    Definition,
+    Json,
+    TokenId,
+    read_json,
+)
 from lmkiln.tokenizer.special_tokens import add_special_tokens, add_tokens, set_frame
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -21,6 +29,8 @@ CLASS_DEFAULTS = {
     "GemmaTokenizer": {"add_bos_token": True},
     "T5Tokenizer": {"add_eos_token": True},
 }
+
+Encode = Callable[[list[str]], list[list[int]]]
 
 
 class _Token(BaseModel):
@@ -137,3 +147,24 @@ def _listed(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+@dataclass(frozen=True)
+class Original:
+    """The engine that the source was made for, and that the conversion must match."""
+
+    name: str
+    encode: Encode
+    # Not the tokenizers library: its vocabulary was translated, and it knows nothing of added tokens.
+    is_foreign: bool = True
+    # A unigram model may split the same text in two ways at one score.
+    is_tie: Callable[[list[int], list[int]], bool] = lambda expected, got: False
+    # For the text after an added token, if that is not encoded like a whole one.
+    encode_after_token: Encode | None = None
+
+
+@dataclass(frozen=True)
+class Imported:
+    definition: Definition
+    original: Original
+    notes: list[str] = field(default_factory=list)

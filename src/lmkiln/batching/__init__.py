@@ -1,1 +1,0 @@
-"""The order of examples, and how they are laid out in tensors."""

@@ -1,1 +1,0 @@
-"""From files to documents, and from documents to tokens."""

@@ -1,0 +1,1 @@
+"""From source files to batches: reading, cleaning, the holdout, templates and tokens."""

@@ -1,0 +1,76 @@
+"""Documents one by one, as the model will see them."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.data.arrays import as_numpy, lengths_of, slices_of
+from lmkiln.data.documents import Documents, document_starts, read_documents, run_starts
+from lmkiln.data.examples import Examples, encode_examples, varied_rows
+from lmkiln.data.templates import PromptFormat, fit_prompt_format
+from lmkiln.recipe.prompt import Prompt
+from lmkiln.tokenizer.encoder import Encoder
+
+View = dict[str, Any]
+# Little enough that the first documents appear at once, with any tokenizer.
+BYTES_AT_ONCE = 256 << 10
+
+
+def view_documents(
+    documents: Documents, prompt: Prompt | None, encoder: Encoder | None, with_tokens: bool, min_unique_tokens: int = 0
+) -> Iterator[View]:
+    """Each document, or passage of a long one, in source order."""
+    prompt_format = fit_prompt_format(documents, prompt)
+    for batch in small_batches(documents, prompt_format, encoder, min_unique_tokens):
+        yield from (
+            _view_tokens(batch, prompt_format, encoder)
+            if encoder and with_tokens
+            else _view_texts(batch, prompt_format, encoder)
+        )
+
+
+def _view_texts(batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: Encoder | None) -> list[View]:
+    sides = np.where(as_numpy(batch["holdout"]), "holdout", "train").tolist()
+    texts = prompt_format.render(batch, encoder).to_pylist()
+    return [{"text": text, "split": split_name} for text, split_name in zip(texts, sides, strict=True)]
+
+
+def _view_tokens(batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: Encoder) -> Iterator[View]:
+    """The ids are always those of training. Where a token spans two passages, they are shown as one."""
+    starts, texts = run_starts(batch), _view_texts(batch, prompt_format, encoder)
+    runs = _each_example(encode_examples(batch, starts, encoder, prompt_format))
+    passages = _each_example(encode_examples(batch, np.arange(len(batch)), encoder, prompt_format))
+    for (ids, mask), (first, stop) in zip(runs, pairwise([*starts, len(batch)]), strict=True):
+        for row, end, span in _alignment(ids, [passage for passage, _ in passages[first:stop]]):
+            text = "".join(view["text"] for view in texts[first + row : first + end])
+            yield {**texts[first], "text": text, "ids": ids[span], "loss_mask": mask[span]}
+
+
+def small_batches(
+    documents: Documents, prompt_format: PromptFormat, encoder: Encoder | None, min_unique_tokens: int
+) -> Iterator[pa.RecordBatch]:
+    """Whole documents in source order. The encoder is needed only for the distinct-token filter."""
+    for batch in read_documents(documents):
+        starts = np.append(document_starts(batch), len(batch))
+        for some in slices_of(np.add.reduceat(lengths_of(batch["text"]), starts[:-1]), BYTES_AT_ONCE):
+            rows = batch[starts[some.start] : starts[some.stop]]
+            if len(rows := varied_rows(rows, encoder, prompt_format, min_unique_tokens) if encoder else rows):
+                yield rows
+
+
+def _each_example(examples: Examples) -> list[tuple[list[int], list[int]]]:
+    return [(ids.tolist(), mask.astype(int).tolist()) for ids, mask in examples.each()]
+
+
+def _alignment(run: list[int], passages: list[list[int]]) -> Iterator[tuple[int, int, slice]]:
+    """Each passage with its span of the run's ids, for as long as they agree. Then all the rest as one."""
+    done = 0
+    for index, ids in enumerate(passages):
+        if index == len(passages) - 1 or run[done : done + len(ids)] != ids:
+            yield index, len(passages), slice(done, len(run))
+            return
+        yield index, index + 1, slice(done, done + len(ids))
+        done += len(ids)

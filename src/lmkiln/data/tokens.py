@@ -1,0 +1,160 @@
+"""Tokens on disk: for each shard and split, one flat file of ids and an index of its examples. Both are mapped.
+
+A chat has many spans with loss, so a third file holds a byte for each of its tokens.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from lmkiln.data.split_rule import NO_HOLDOUT, SplitName
+from lmkiln.runtime.errors import KilnError
+from lmkiln.store.artifact import Artifact
+
+INDEX_ENTRY = np.dtype(
+    [("stop", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("text_start", "<i4"), ("text_stop", "<i4"), ("bytes", "<i4")]
+)
+# Linux allows a process 65,530 maps.
+MAPPED_SHARDS = 8192
+FIRST_SORTED = 1 << 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenFiles(Artifact):
+    documents: int
+    train_tokens: int
+    holdout_tokens: int
+    longest: dict[SplitName, int]
+    prompted: bool
+    is_chat: bool
+    vocab_size: int
+    dtype: str
+    end_id: int
+    opening_id: int
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"documents": self.documents, "train_tokens": self.train_tokens, "holdout_tokens": self.holdout_tokens}
+
+
+def ids_file(folder: Path, split_name: SplitName) -> Path:
+    return folder / f"{split_name}.ids"
+
+
+def index_file(folder: Path, split_name: SplitName) -> Path:
+    return folder / f"{split_name}.index"
+
+
+def mask_file(folder: Path, split_name: SplitName) -> Path:
+    return folder / f"{split_name}.mask"
+
+
+class Tokens:
+    """One split's examples in source order. In plain text, an example is a run of a document's passages."""
+
+    def __init__(self, tokens: TokenFiles, split_name: SplitName) -> None:
+        self.prompted: bool = tokens.prompted
+        self.documents_of_both_splits: int = tokens.documents
+        self.vocab_size: int = tokens.vocab_size
+        self.end_id: int = tokens.end_id
+        self.opening_id: int = tokens.opening_id
+        self.longest: int = tokens.longest[split_name]
+        self.total_text_bytes: int = tokens.counts[f"{split_name}_text_bytes"]
+        self._dtype, self._split_name = np.dtype(tokens.dtype), split_name
+        self._is_chat = tokens.is_chat
+        self._shards = [shard for shard in tokens.parts if shard.counts[f"{split_name}_examples"]]
+        self._first_examples = [0, *accumulate(shard.counts[f"{split_name}_examples"] for shard in self._shards)]
+        self._first_tokens = [0, *accumulate(shard.counts[f"{split_name}_tokens"] for shard in self._shards)]
+        self.stream_length = self._first_tokens[-1]
+        self._mapped = lru_cache(MAPPED_SHARDS)(self._map)
+
+    def __len__(self) -> int:
+        return self._first_examples[-1]
+
+    def count_longer(self, length: int) -> int:
+        shards = (
+            number for number, shard in enumerate(self._shards) if shard.counts["longest"][self._split_name] > length
+        )
+        return sum(int((self._mapped(shard)[1]["length"] > length).sum()) for shard in shards)
+
+    def count_unlearned(self, length: int) -> int:
+        """The examples in which no token with loss is among the first `length`."""
+        unlearned = 0
+        for shard, first in enumerate(self._first_examples[:-1]):
+            longer = first + np.flatnonzero(self._mapped(shard)[1]["length"] > length)
+            unlearned += sum(not self.example(number)[1][1:length].any() for number in longer.tolist())
+        return unlearned
+
+    def by_hash(self) -> Iterator[int]:
+        """The examples' numbers, lowest hash first. Only about as many are sorted as are taken."""
+        given, wanted = 0, FIRST_SORTED
+        while given < len(self):
+            yield from self._lowest_hashes(wanted)[given:].tolist()
+            given, wanted = wanted, 16 * wanted
+
+    def text_bytes_of(self, index: int) -> int:
+        shard = bisect_right(self._first_examples, index) - 1
+        return int(self._mapped(shard)[1]["bytes"][index - self._first_examples[shard]])
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and which of them carry loss."""
+        shard = bisect_right(self._first_examples, index) - 1
+        ids, entries, masks = self._mapped(shard)
+        stop, _, length, text_start, text_stop, _ = entries.item(index - self._first_examples[shard])
+        if masks is not None:
+            return ids[stop - length : stop], masks[stop - length : stop]
+        mask = np.zeros(length, bool)
+        mask[text_start:text_stop] = mask[max(length - 1, text_start) :] = True
+        return ids[stop - length : stop], mask
+
+    def stream(self, start: int, stop: int) -> np.ndarray:
+        """A stretch of all the examples, one after the other."""
+        pieces = [np.empty(0, self._dtype)]
+        while start < min(stop, self.stream_length):
+            shard = bisect_right(self._first_tokens, start) - 1
+            first = self._first_tokens[shard]
+            pieces.append(self._mapped(shard)[0][start - first : stop - first])
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def _lowest_hashes(self, count: int) -> np.ndarray:
+        hashes, numbers = np.empty(0, np.uint64), np.empty(0, np.int64)
+        for shard, first in enumerate(self._first_examples[:-1]):
+            more = self._mapped(shard)[1]["hash"]
+            rivals = np.flatnonzero(more < hashes[-1]) if len(hashes) == count else np.arange(len(more))
+            hashes, numbers = np.append(hashes, more[rivals]), np.append(numbers, first + rivals)
+            lowest = np.argsort(hashes, kind="stable")[:count]
+            hashes, numbers = hashes[lowest], numbers[lowest]
+        return numbers
+
+    def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        folder, split_name = self._shards[shard].path, self._split_name
+        masks = _map_file(mask_file(folder, split_name), np.dtype(bool)) if self._is_chat else None
+        return (
+            _map_file(ids_file(folder, split_name), self._dtype),
+            _map_file(index_file(folder, split_name), INDEX_ENTRY),
+            masks,
+        )
+
+
+def require_holdout(tokens: TokenFiles) -> None:
+    if not tokens.holdout_tokens:
+        raise KilnError(NO_HOLDOUT)
+
+
+def open_tokens(tokens: TokenFiles, split_name: SplitName) -> Tokens:
+    if split_name == "holdout":
+        require_holdout(tokens)
+    return Tokens(tokens, split_name)
+
+
+def _map_file(path: Path, dtype: np.dtype) -> np.ndarray:
+    """Unlike numpy's, Arrow's map outlives its file descriptor, of which a process may have as few as 256."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)

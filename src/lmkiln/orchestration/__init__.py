@@ -1,0 +1,1 @@
+"""The servers, the worker, schedules, and the care of a flow run."""

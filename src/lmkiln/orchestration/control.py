@@ -1,0 +1,158 @@
+"""up, status and down."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from lmkiln.orchestration import prefect_server, worker
+from lmkiln.orchestration.prefect_server import PREFECT
+from lmkiln.orchestration.run_records import settle_lost_runs
+from lmkiln.orchestration.worker import WORKER
+from lmkiln.runtime import addresses
+from lmkiln.runtime.daemons import Service
+from lmkiln.runtime.environment import load_env_file, project_folder, worker_values
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import without_secrets
+from lmkiln.tracking import server as mlflow_server
+from lmkiln.tracking.server import MLFLOW
+
+PREFIXES = ("HF_", "AWS_", "MLFLOW_TRACKING_", "MLFLOW_S3_")
+NAMES = ("LMKILN_STORE", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")
+
+log = logging.getLogger(__name__)
+Status = dict[str, dict[str, Any]]
+
+
+def differing_credentials(started_with: Mapping[str, str]) -> str | None:
+    """A line that names the variables and the way out, and no value."""
+    from_file = worker_values()
+    theirs, ours = {**started_with, **from_file}, os.environ
+    names = [name for name in sorted({*theirs, *ours}) if name.startswith(PREFIXES) or name in NAMES]
+    if not (differing := [name for name in names if theirs.get(name) != ours.get(name)]):
+        return None
+    if from_file.keys() >= set(differing):
+        way_out = "Its runs take them from .env, and this shell has its own."
+    else:
+        way_out = "Put the right values in .env, which each run reads, or run `lmkiln down` and `lmkiln up`."
+    return f"The worker and this shell differ in {', '.join(differing)}. {way_out}"
+
+
+def require_project() -> Path:
+    if not (project := project_folder()):
+        raise KilnError(f"There is no prefect.yaml in {Path.cwd()} or above it. Run this in the project folder.")
+    return project
+
+
+def up(prefect_port: int | None = None, mlflow_port: int | None = None) -> list[Service]:
+    """Start whatever is not running, and give those. If one fails, none of them is left."""
+    project = require_project()
+    load_env_file()
+    with _control_lock():
+        _claim_ports(project, prefect_port, mlflow_port)
+        started = [service for service in _own_services() if not service.process]
+        try:
+            _start(project, started)
+        except BaseException:
+            _stop(started)
+            raise
+    settle_lost_runs(addresses.prefect_api())
+    if (process := WORKER.process) and (difference := differing_credentials(process.environ())):
+        log.warning("%s", difference)
+    return started
+
+
+def down(services: list[Service] | None = None) -> list[str]:
+    with _control_lock():
+        return _stop([PREFECT, MLFLOW, WORKER] if services is None else services)
+
+
+def status() -> Status:
+    external = mlflow_server.external_tracking_uri()
+    healthy = {
+        PREFECT: prefect_server.is_healthy(addresses.prefect_api()),
+        MLFLOW: mlflow_server.is_healthy(),
+        WORKER: True,
+    }
+    urls = {PREFECT: addresses.prefect_ui(), MLFLOW: external or addresses.mlflow_ui(), WORKER: ""}
+    return {
+        service.name: {
+            "state": _state(service, healthy[service]),
+            "url": without_secrets(urls[service]),
+            "log": str(service.log),
+        }
+        for service in healthy
+    }
+
+
+def _state(service: Service, healthy: bool) -> str:
+    if service not in _own_services():
+        return "external"
+    return "down" if not service.process else "up" if healthy else "not answering"
+
+
+def _own_services() -> list[Service]:
+    external = {PREFECT: addresses.prefect_is_external(), MLFLOW: mlflow_server.external_tracking_uri(), WORKER: False}
+    return [service for service, elsewhere in external.items() if not elsewhere]
+
+
+def _claim_ports(project: Path, prefect_port: int | None, mlflow_port: int | None) -> None:
+    current = {PREFECT: addresses.port_of(addresses.prefect_api()), MLFLOW: addresses.port_of(addresses.mlflow_ui())}
+    wanted = {PREFECT: prefect_port or current[PREFECT], MLFLOW: mlflow_port or current[MLFLOW]}
+    if wanted[PREFECT] == wanted[MLFLOW]:
+        raise KilnError(
+            f"Prefect and MLflow cannot share port {wanted[MLFLOW]}. Change --prefect-port or --mlflow-port."
+        )
+    for service, port in wanted.items():
+        _check_port(service, port, current[service])
+    if wanted[PREFECT] != current[PREFECT]:
+        addresses.move_prefect(project, wanted[PREFECT])
+        log.info("prefect.toml now names port %d, so the prefect command finds the server there.", wanted[PREFECT])
+    addresses.move_mlflow(wanted[MLFLOW])
+
+
+def _check_port(service: Service, port: int, current: int) -> None:
+    if service not in _own_services():
+        if port != current:
+            raise KilnError(f"--{service.name}-port has no use here: your settings name another {service.name} server.")
+    elif service.process:
+        if port != current:
+            raise KilnError(f"{service.name} is running on port {current}. Run `lmkiln down` before moving it.")
+    elif not addresses.is_free(port):
+        raise KilnError(
+            f"Port {port}, for {service.name}, is taken. Choose another with `lmkiln up --{service.name}-port N`."
+        )
+
+
+def _start(project: Path, services: list[Service]) -> None:
+    api = addresses.prefect_api()
+    with ExitStack() as locks:
+        if MLFLOW in services:
+            locks.enter_context(mlflow_server.migration_lock())
+            mlflow_server.start_mlflow(project)
+        if PREFECT in services:
+            locks.enter_context(prefect_server.migration_lock())
+            prefect_server.start_prefect(project)
+        if WORKER in services:
+            # The runs of one that was killed may still be saving.
+            WORKER.stop()
+            worker.start_worker(project)
+        if PREFECT in _own_services():
+            PREFECT.wait_until(lambda: prefect_server.is_healthy(api))
+        WORKER.wait_until(worker.has_started)
+        worker.apply_deployments(project)
+        if MLFLOW in _own_services():
+            MLFLOW.wait_until(mlflow_server.is_healthy)
+
+
+def _stop(services: list[Service]) -> list[str]:
+    """The worker first: its runs still have to tell the servers how they ended."""
+    return [service.name for service in (WORKER, MLFLOW, PREFECT) if service in services and service.stop()]
+
+
+def _control_lock() -> FileLock:
+    return FileLock(addresses.services_folder() / "control.lock")

@@ -1,0 +1,107 @@
+"""A service's own process: `python -m lmkiln.orchestration.service_process NAME [ARGUMENT...]`."""
+
+import asyncio
+import gc
+import re
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from lmkiln.orchestration.idling import calm_prefect
+from lmkiln.runtime.addresses import HOST
+from lmkiln.runtime.processes import exit_with_owner
+
+App = Callable[[Any, Any, Any], Awaitable[None]]
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
+HOST_HEADER = re.compile(r"(.*?)(:\d+)?", re.DOTALL)
+REFUSAL = b"This server answers only its own pages, at 127.0.0.1 or localhost.\n"
+
+# An open page holds a connection for good, which would keep a server from stopping.
+SECONDS_FOR_LAST_REQUESTS = 3
+
+
+def is_own(headers: dict[str, str]) -> bool:
+    """Any port will do, since a tunnel may change it, but a page must come from the one that it calls."""
+    name, port = HOST_HEADER.fullmatch(headers.get("host", "").lower()).groups("")  # type: ignore[union-attr]
+    if name not in LOOPBACK_NAMES:
+        return False
+    if "origin" in headers:
+        return headers["origin"] in [f"http://{own}{port}" for own in LOOPBACK_NAMES]
+    # A script, image or frame names no origin. Only a link may lead here from elsewhere.
+    from_elsewhere = headers.get("sec-fetch-site") in ("same-site", "cross-site")
+    return not from_elsewhere or headers.get("sec-fetch-dest") == "document"
+
+
+def for_own_pages(app: App) -> App:
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope.get("headers", ())}
+        if scope["type"] == "lifespan" or is_own(headers):
+            await app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 403, "headers": [(b"content-type", b"text/plain")]})
+            await send({"type": "http.response.body", "body": REFUSAL})
+
+    return guarded
+
+
+def prefect(port: str) -> None:
+    calm_prefect()
+    _serve(_prefect_app(), port)
+
+
+def prefect_for_one_run(port: str) -> None:
+    exit_with_owner()
+    _serve(_prefect_app(), port, rest=0)
+
+
+def mlflow(port: str, database: str, artifact_root: str) -> None:
+    """In one process. `mlflow server` keeps a second, as large, only to wait for this one."""
+    from mlflow.server.fastapi_app import create_fastapi_app
+    from mlflow.server.handlers import initialize_backend_stores
+
+    initialize_backend_stores(database, database, artifact_root)
+    # Its start-up work is for its assistant, and reaches for Docker.
+    _serve(create_fastapi_app(), port, lifespan="off")
+
+
+def worker() -> None:
+    from lmkiln.orchestration.worker_process import work
+
+    _start_collecting()
+    work()
+
+
+def _prefect_app() -> App:
+    from prefect.server.api.server import create_app
+
+    from lmkiln.orchestration.prefect_database import create_database
+
+    create_database()
+    return create_app(final=True)
+
+
+def _serve(app: App, port: str, rest: float = 0.4, **options: Any) -> None:
+    """uvicorn wakes ten times a second to see whether it should stop. `rest` is added to that pause."""
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            await asyncio.sleep(rest)
+            return await super().on_tick(counter)
+
+    _start_collecting()
+    options |= {"log_level": "warning", "timeout_graceful_shutdown": SECONDS_FOR_LAST_REQUESTS}
+    Server(uvicorn.Config(for_own_pages(app), host=HOST, port=int(port), **options)).run()
+
+
+def _start_collecting() -> None:
+    gc.freeze()
+    gc.enable()
+
+
+if __name__ == "__main__":
+    # The collector would walk these large imports again and again while they load.
+    gc.disable()
+    {serve.__name__: serve for serve in (prefect, prefect_for_one_run, mlflow, worker)}[sys.argv[1]](*sys.argv[2:])

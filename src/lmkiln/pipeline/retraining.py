@@ -1,0 +1,135 @@
+"""What a scheduled run adds to the graph: it stops if nothing has changed or new data looks wrong, and it prunes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from lmkiln.data.documents import Documents
+from lmkiln.data.executor import on_cluster
+from lmkiln.data.holdout import HeldOut
+from lmkiln.evaluation.scored_model import ScoredModel
+from lmkiln.evaluation.screening import Screening
+from lmkiln.pipeline.context import Context
+from lmkiln.pipeline.data_records import corpus_with, record_for
+from lmkiln.pipeline.graph import check_recipe, prepare_from, publish, train_model
+from lmkiln.pipeline.preparation import Inputs, download
+from lmkiln.pipeline.request_keys import request_tag, standing_tag
+from lmkiln.pipeline.summary import Summary, all_stages, summarize_data, summarize_model
+from lmkiln.pipeline.warm_start import find_warm_start
+from lmkiln.recipe.schema import Recipe, check_retraining
+from lmkiln.runtime.errors import KilnError
+from lmkiln.store.pruning import Ledger
+from lmkiln.tracking.claims import close_abandoned_runs
+from lmkiln.tracking.client import connection, find_experiment, run_link
+from lmkiln.tracking.promotion import OVERRIDE_TAG, ROLLED_BACK_TO, VERDICT_TAG, prune_versions
+from lmkiln.tracking.registry import STAGE_OF, WEIGHTS_TAG, champion_of, model_folder, restore_if_lost, stored_copy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why nothing is trained. The run is the one that had this verdict before, and for `held` there is none."""
+
+    outcome: str
+    verdict: str
+    run_id: str | None
+    link: str
+    champion: int | None
+
+    def summary(self) -> Summary:
+        standing = {"outcome": self.outcome, "verdict": self.verdict, "champion_version": self.champion}
+        return {"mlflow_run_id": self.run_id, "mlflow_url": self.link, "promoted": False, **standing, "published": None}
+
+
+def retrain(context: Context, spec: Recipe) -> Summary:
+    check_retraining(spec)
+    check_recipe(spec)
+    close_abandoned_runs()
+    with (ledger := Ledger(spec.name)).noting():
+        return _retrain(context, spec, ledger) | {"pruned": _prune_registry(spec)}
+
+
+def _retrain(context: Context, spec: Recipe, ledger: Ledger) -> Summary:
+    inputs = context.run(download, spec)
+    if unchanged := find_unchanged(spec, inputs):
+        sent = context.run(publish, inputs, spec).summary() if spec.publish.repo and unchanged.champion else None
+        return {"name": spec.name, "stages": all_stages(context.stages), **unchanged.summary(), "published": sent}
+    data = prepare_from(context, spec, inputs, find_warm_start(spec, inputs))
+    if held := screen(spec, inputs, data.documents):
+        if context.orchestrator and held.champion:
+            context.orchestrator.announce(spec.name, held.outcome, held.champion, held.verdict, held.link)
+        return summarize_data(spec.name, context.stages, data) | held.summary()
+    with _pruning_store(ledger):
+        trained = train_model(context, spec, data)
+    return summarize_data(spec.name, context.stages, data) | summarize_model(trained)
+
+
+def find_unchanged(spec: Recipe, inputs: Inputs) -> Stop | None:
+    """A verdict against another champion no longer stands, unless a person has since decided on that very model."""
+    with connection() as client:
+        champion, tag = champion_of(client, spec.name), request_tag(spec, inputs)
+        for part in STAGE_OF if champion else ():
+            restore_if_lost(client, champion, part)
+        experiment = find_experiment(client, spec.name)
+        runs = client.search_runs([experiment.experiment_id], f"tags.`{tag}` != ''") if experiment else []
+    number = int(champion.version) if champion else None
+    for run in runs:
+        is_decided = run.data.tags.get(OVERRIDE_TAG, "").startswith(ROLLED_BACK_TO)
+        if (
+            run.data.tags[tag] == standing_tag(number)
+            or is_decided
+            or (champion and champion.run_id == run.info.run_id)
+        ):
+            return Stop("unchanged", run.data.tags[VERDICT_TAG], run.info.run_id, run_link(run), number)
+    return None
+
+
+def screen(spec: Recipe, inputs: Inputs, documents: Documents) -> Stop | None:
+    with connection() as client, on_cluster(spec.data.cluster):
+        if not (champion := champion_of(client, spec.name)) or WEIGHTS_TAG not in champion.tags:
+            return None
+        # What a run has looked up is not pruned, so the champion can be restored.
+        for part in STAGE_OF:
+            stored_copy(champion, part)
+        corpus = corpus_with(HeldOut(documents, spec.prompt), inputs, spec)
+        model, record = ScoredModel.exported(model_folder(client, champion)), record_for(client, champion, corpus)
+        reason = Screening(corpus, record).reason_to_hold(model, spec.train.device)
+        link = run_link(client.get_run(champion.run_id)) if reason else ""
+    return Stop("held", reason, None, link, int(champion.version)) if reason else None
+
+
+def warn_if_held(spec: Recipe, inputs: Inputs, documents: Documents) -> None:
+    """For a person who means it. A champion whose files are lost must not keep its successor from training."""
+    try:
+        if not find_unchanged(spec, inputs) and (held := screen(spec, inputs, documents)):
+            log.warning("%s A scheduled run would stop here.", held.verdict)
+    except KilnError as error:
+        log.warning("%s", error)
+
+
+def _prune_registry(spec: Recipe) -> list[int]:
+    with connection() as client:
+        pruned = prune_versions(client, spec.name, spec.retrain)
+    if pruned:
+        log.info("Pruned the weights of version%s %s.", "s" * (len(pruned) > 1), ", ".join(map(str, pruned)))
+    return pruned
+
+
+@contextmanager
+def _pruning_store(ledger: Ledger) -> Iterator[None]:
+    """Also after a failure, which may come every night. Not when the run is told to stop, which must be quick."""
+    try:
+        yield
+    except Exception:
+        _prune_store(ledger)
+        raise
+    _prune_store(ledger)
+
+
+def _prune_store(ledger: Ledger) -> None:
+    if freed := ledger.prune():
+        log.info("Freed %s of earlier runs' files in the store.", decimal(freed))

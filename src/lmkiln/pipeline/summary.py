@@ -1,0 +1,44 @@
+"""What a run reports: the object of `--json`, of the Python call and of Prefect's artifact."""
+
+from typing import Any
+
+from lmkiln.evaluation.stage import read_samples
+from lmkiln.pipeline.context import Stages
+from lmkiln.pipeline.graph import Prepared, Trained
+
+Summary = dict[str, Any]
+STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register", "publish")
+
+
+def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
+    return {
+        "name": name,
+        "stages": all_stages(stages),
+        "data": data.tokens.sizes,
+        "tokenizer_dir": str(data.tokenizer.path),
+    }
+
+
+def summarize_model(trained: Trained) -> Summary:
+    evaluated, weights, registered = trained.candidate.evaluated, trained.candidate.weights, trained.registered
+    return {
+        "model_dir": str(evaluated.model.path),
+        "model_version": registered.version,
+        "mlflow_run_id": registered.run_id,
+        "mlflow_url": registered.link,
+        "promoted": registered.promoted,
+        "outcome": registered.outcome,
+        "verdict": registered.verdict,
+        "champion_version": registered.champion,
+        "published": trained.published and trained.published.summary(),
+        "metrics": evaluated.evaluation.metrics
+        | {"base_bits_per_byte": evaluated.base_bits_per_byte}
+        | weights.metrics,
+        "conditions": evaluated.evaluation.conditions,
+        "plan": weights.plan,
+        "samples": read_samples(evaluated.evaluation),
+    }
+
+
+def all_stages(stages: Stages) -> Stages:
+    return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in STAGES}

@@ -1,0 +1,211 @@
+"""The train and evaluate steps, and the MLflow run that covers both."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lmkiln.data.documents import Documents
+from lmkiln.data.fingerprints import Fingerprint
+from lmkiln.data.holdout import HeldOut, HoldoutSample, holdout_sample
+from lmkiln.data.rereading import Corpus
+from lmkiln.data.tokens import TokenFiles
+from lmkiln.evaluation.stage import Evaluation, evaluated, evaluated_base
+from lmkiln.evaluation.summary_text import bits_line
+from lmkiln.models.export import ExportedModel, exported_model
+from lmkiln.pipeline.context import Context, step
+from lmkiln.pipeline.data_records import corpus_with, trained_on
+from lmkiln.pipeline.preparation import Inputs
+from lmkiln.recipe.schema import Recipe
+from lmkiln.recipe.training import Execution
+from lmkiln.recipe.yaml_text import format_yaml
+from lmkiln.runtime.formatting import counted, spoken_duration
+from lmkiln.runtime.redaction import redacted_values, without_secrets
+from lmkiln.sources.repos import Repo
+from lmkiln.store.opening import open_store
+from lmkiln.store.stage import Unhashed
+from lmkiln.tokenizer.stages import TokenizerFiles
+from lmkiln.training.checkpoint_store import forget_checkpoints
+from lmkiln.training.launcher import Listener
+from lmkiln.training.stage import RuntimeOptions, TrainedWeights, TrainingInputs, assist_training
+
+# MLflow takes over a second to import, which `plan` and `inspect` need not wait for.
+if TYPE_CHECKING:
+    from lmkiln.tracking.runs import Run, RunDescription
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    model: ExportedModel
+    evaluation: Evaluation
+    base_bits_per_byte: float | None
+    corpus: Corpus
+    sample: HoldoutSample
+    ancestors: Fingerprint
+    """What its initial weights were trained on."""
+
+    @property
+    def cached(self) -> bool:
+        return self.model.cached and self.evaluation.cached
+
+
+class TrackedRun(ExitStack):
+    """The MLflow run that `train` opens. It ends as the block does, so it covers the evaluation too."""
+
+    def __init__(self, context: Context, name: str, data_report: str) -> None:
+        super().__init__()
+        self.context, self.name, self.data_report = context, name, data_report
+        self.run: Run | None = None
+
+    def finished_weights(self, key: str) -> TrainedWeights | None:
+        """Claims the run of that key. If it has finished before, it is a record and stays as it is."""
+        from lmkiln.tracking.claims import Claim, close_abandoned_runs, holding
+        from lmkiln.tracking.client import connection
+        from lmkiln.tracking.runs import find_run
+
+        close_abandoned_runs()
+        self.claim = Claim(self.name, key)
+        self.enter_context(holding(self.claim))
+        with connection() as client:
+            run = find_run(client, self.name, key)
+        if not (run and run.info.status == "FINISHED" and (weights := open_store().find("train", key))):
+            return None
+        self._show(run)
+        return TrainedWeights.of(weights)
+
+    def start(self, description: "RunDescription") -> "Run":
+        from lmkiln.tracking.claims import ending_as_the_block_does
+        from lmkiln.tracking.results import log_start
+
+        self.enter_context(ending_as_the_block_does(self.claim))
+        run = log_start(self.claim, description)
+        log.info("Curves: %s", self._show(run))
+        return run
+
+    def log_results(self, weights: TrainedWeights, result: Evaluated) -> None:
+        if self.run:
+            from lmkiln.tracking.results import log_evaluation
+
+            log_evaluation(self.name, self.run, weights, result.evaluation, result.base_bits_per_byte)
+
+    def _show(self, run: "Run") -> str:
+        from lmkiln.tracking.client import run_link
+
+        self.run, link = run, run_link(run)
+        if self.context.orchestrator:
+            self.context.orchestrator.show_link(link)
+        return link
+
+
+def _build(hashed: TrainingInputs, spec: Recipe, listen: Listener) -> TrainedWeights:
+    return hashed.stage(*hashed, Unhashed(RuntimeOptions(spec.train.part(Execution), spec.sampling, listen)))
+
+
+def _find_weights(
+    tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, _: TrackedRun
+) -> TrainedWeights:
+    return _build(TrainingInputs.of(tokens, tokenizer, inputs.model, spec), spec, print)
+
+
+def _describe_weights(weights: TrainedWeights) -> str:
+    best = "" if weights.best_step == weights.steps else f"; step {weights.best_step:,} scored best"
+    speed = f"{weights.examples_per_second:,.1f} examples and {weights.tokens_per_second:,.0f} tokens a second"
+    return f"{counted(weights.steps, 'step')} in {spoken_duration(weights.train_seconds)}, {speed}{best}"
+
+
+@step("train", _describe_weights, look_up=_find_weights)
+def train(
+    tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, tracked: TrackedRun
+) -> TrainedWeights:
+    from lmkiln.tracking.curves import sending_curves
+    from lmkiln.tracking.system import reading_the_machine
+
+    hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec)
+    if weights := tracked.finished_weights(hashed.key):
+        return weights
+    run = tracked.start(_describe_run(spec, inputs, tokenizer, tokens, tracked))
+    with sending_curves(run.info.run_id) as listen, reading_the_machine(listen, run.info.start_time / 1000):
+        weights = _build(hashed, spec, listen)
+        for event in weights.history if weights.cached else []:
+            listen(event)
+    forget_checkpoints(hashed.key)
+    return weights
+
+
+def origin_tags(context: Context) -> dict[str, str]:
+    from lmkiln.tracking.runs import code_tags
+
+    return code_tags() | (context.orchestrator.origin_tags() if context.orchestrator else {}) | context.tags
+
+
+def _describe_run(
+    spec: Recipe, inputs: Inputs, tokenizer: TokenizerFiles, tokens: TokenFiles, tracked: TrackedRun
+) -> "RunDescription":
+    from lmkiln.tracking.description import RECIPE_FILE, REPORT_FILE
+    from lmkiln.tracking.runs import DataSet, RunDescription
+
+    recipe = redacted_values(spec.model_dump(mode="json", exclude_defaults=True))
+    by_name = {"data": inputs.data, "holdout": inputs.holdout, "pretrained": inputs.model}
+    checksums = {f"checksum.{name}": found.checksum for name, found in by_name.items() if found}
+    checksums |= {"checksum.tokenizer": tokenizer.checksum, "checksum.tokens": tokens.checksum}
+    sizes = {f"data.{name}": f"{count:,}" for name, count in (tokens.sizes | {"files": len(inputs.data.files)}).items()}
+    splits = [("training", spec.data.source, inputs.data), ("evaluation", spec.data.holdout.source, inputs.holdout)]
+    data_sets = [
+        DataSet(
+            use,
+            [without_secrets(place) for place in redacted_values([places] if isinstance(places, str) else places)],
+            source.checksum,
+            {"files": len(source.files), "bytes": source.size},
+        )
+        for use, places, source in splits
+        if source
+    ]
+    texts = {RECIPE_FILE: format_yaml(recipe), REPORT_FILE: tracked.data_report}
+    return RunDescription(recipe, checksums | sizes | origin_tags(tracked.context), texts, data_sets)
+
+
+@dataclass(frozen=True)
+class Assisted:
+    steps: int
+    cached: bool
+
+
+@step("train", lambda result: f"{result.steps:,} steps; the first host evaluates and registers the model")
+def assist(tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe) -> Assisted:
+    """On every host but the first, which lends its ranks, and neither keeps nor tracks anything."""
+    options = RuntimeOptions(spec.train.part(Execution), spec.sampling, lambda event: None)
+    return Assisted(*assist_training(TrainingInputs.of(tokens, tokenizer, inputs.model, spec), options))
+
+
+def _describe_evaluation(result: Evaluated) -> str:
+    base = f", its base {result.base_bits_per_byte:.4f}" if result.base_bits_per_byte else ""
+    share = result.sample.seen_bytes / result.sample.bytes
+    seen = f"; {share:.0%} of the holdout was trained on too, and is not scored" if share >= 0.005 else ""
+    return f"held-out loss {result.evaluation.holdout_loss:.4f}, {bits_line(result.evaluation.counts)}{base}{seen}"
+
+
+@step("evaluate", _describe_evaluation)
+def evaluate(
+    weights: TrainedWeights,
+    documents: Documents,
+    tokenizer: TokenizerFiles,
+    tokens: TokenFiles,
+    inputs: Inputs,
+    start: Repo | None,
+    spec: Recipe,
+) -> Evaluated:
+    """Exports the model, then scores and samples what was exported. `start` is the model that training began with."""
+    model, device = exported_model(weights, tokenizer, tokens, spec.sampling, start), Unhashed(spec.train.device)
+    held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
+    corpus = corpus_with(held_out, inputs, spec)
+    ancestors = trained_on(start, corpus) if start else Fingerprint()
+    if not (sample := holdout_sample(held_out, ancestors)).rows and start:
+        log.warning("%s was trained on all of this holdout, so the score flatters.", start.name)
+        sample = holdout_sample(held_out, Fingerprint())
+    evaluation, base = evaluated(model, held_out, sample, tokens, device), None
+    if inputs.model:
+        scores = evaluated_base(inputs.model, tokenizer, tokens, model.context_length, held_out, sample, device)
+        base = scores.holdout_bits_per_byte
+    return Evaluated(model, evaluation, base, corpus, sample, ancestors)

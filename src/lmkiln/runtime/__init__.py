@@ -1,0 +1,1 @@
+"""What every layer needs: the environment, processes, progress, errors."""

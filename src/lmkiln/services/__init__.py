@@ -1,1 +1,0 @@
-"""The Prefect server, worker and MLflow UI that run in the background."""

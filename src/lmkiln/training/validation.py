@@ -1,0 +1,59 @@
+"""The held-out score and a sample, taken at intervals while training."""
+
+import math
+
+import torch
+
+from lmkiln.data.tokens import Tokens
+from lmkiln.evaluation.generation import continue_prompts
+from lmkiln.evaluation.prompts import held_out_prompts
+from lmkiln.evaluation.validation_set import SCORED_BYTES, validation_set
+from lmkiln.runtime.errors import KilnError
+from lmkiln.tokenizer.encoder import load_encoder
+from lmkiln.training.job import Events
+from lmkiln.training.trainer import Trainer
+
+# Scoring a token costs a third of training on one, so this share of the tokens takes some 3% of the time.
+SCORED_SHARE = 0.1
+FEWEST_BYTES = 8192
+SAMPLE_TOKENS = 32
+
+
+class Validation:
+    def __init__(self, trainer: Trainer, holdout: Tokens, events: Events) -> None:
+        self.trainer, self.events = trainer, events
+        plan, data = trainer.plan, trainer.data
+        bytes_between = plan.evaluate_every * plan.batch_size * data.tokens.total_text_bytes / len(data)
+        scored_bytes = min(SCORED_BYTES, max(FEWEST_BYTES, int(SCORED_SHARE * bytes_between)))
+        self.text = validation_set(holdout, plan.context_length, scored_bytes)
+        self.prompts = [prompt for prompt in held_out_prompts(holdout, 1) if len(prompt) < plan.context_length]
+        self.encoder = load_encoder(trainer.job.tokenizer)
+
+    @torch.no_grad()
+    def report(self, step: int) -> float:
+        self.trainer.loss.eval()
+        # Other shapes would each be compiled anew.
+        with torch.compiler.set_stance("force_eager"):
+            scores = self._score()
+            if not math.isfinite(scores["holdout_loss"]):
+                raise KilnError(f"The held-out loss is not finite at step {step}. Try a lower train.lr.")
+            self.events.emit("point", step=step, values={f"interim_{name}": value for name, value in scores.items()})
+            self.events.emit("samples", step=step, texts=self._sample())
+        self.trainer.loss.train()
+        return scores["holdout_loss"]
+
+    def _score(self) -> dict[str, float]:
+        trainer, ranks = self.trainer, self.trainer.ranks
+        batches = trainer.layout.micro_batches(self.text.examples, ranks.rank, ranks.count)
+        summed = torch.stack([trainer.loss(batch.to(ranks.device)) for batch in batches]).sum()
+        return self.text.scores(ranks.sum(summed).item())
+
+    def _sample(self) -> list[str]:
+        """Every rank draws the same, since sharded layers need them all."""
+        trainer = self.trainer
+        sampling = trainer.job.sampling.model_copy(update={"max_new_tokens": SAMPLE_TOKENS})
+        with trainer.ranks.gathered(trainer.loss), trainer.loss.plain_model() as model:
+            drawn = continue_prompts(
+                model, self.prompts, sampling, trainer.data.tokens.end_id, trainer.plan.context_length, seed=0
+            )
+        return [self.encoder.decode(prompt + ids) for prompt, ids in zip(self.prompts, drawn, strict=True)]
