@@ -24,6 +24,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.training.distributed import Ranks, whole
 from lmkiln.training.initialisation import base_model, make_trainable
 from lmkiln.training.job import Job, Plan
+from lmkiln.training.objectives import OBJECTIVES
 from lmkiln.training.optimizer import Optimizer, rate_share
 
 # Beyond these, a larger pass is no faster.
@@ -64,13 +65,14 @@ class Work:
 
     index: int
     batches: list[Batch]
-    supervised: int
+    count: int
     tokens: int
 
 
 class Trainer:
     def __init__(self, job: Job, plan: Plan, tokens: Tokens, ranks: Ranks) -> None:
         self.job, self.plan, self.ranks = job, plan, ranks
+        self.objective = OBJECTIVES["next_token"]
         self.hardware = Hardware(ranks.device, ranks.count)
         self.data = TrainingSet(tokens, plan.context_length)
         self.model = base_model(job, plan, tokens).to(ranks.device)
@@ -93,9 +95,8 @@ class Trainer:
     def prepare(self, index: int) -> Work:
         examples = self.data.step(index, self.plan.batch_size, self.job.train_config.seed)
         batches = self.layout.micro_batches(examples, self.ranks.rank, self.ranks.count)
-        return Work(
-            index, [batch.to(self.ranks.device) for batch in batches], examples.supervised, int(examples.lengths.sum())
-        )
+        batches = [batch.to(self.ranks.device) for batch in batches]
+        return Work(index, batches, self.objective.count(examples), int(examples.lengths.sum()))
 
     def step(self, work: Work, after_pass: Callable[[float], None] = lambda share: None) -> torch.Tensor:
         """Gives this rank's share of the step's mean loss, and of the gradient's norm."""
@@ -125,8 +126,7 @@ class Trainer:
         total = torch.zeros((), device=self.ranks.device)
         for number, batch in enumerate(work.batches, 1):
             with self.ranks.accumulating(self.wrapped, more_follow=number < len(work.batches)):
-                # Divided by the whole step's count, so that neither ranks nor micro-batches change the gradient.
-                loss = self.wrapped(batch) / max(work.supervised, 1)
+                loss = self.objective.summed_loss(-self.wrapped(batch)) / max(work.count, 1)
                 # The ranks' gradients are averaged, and we want their sum.
                 (loss * (self.loss_scale * self.ranks.count)).backward()
             total += loss.detach()
