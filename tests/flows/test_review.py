@@ -86,7 +86,6 @@ def test_runs_lists_the_newest_first_with_score_verdict_and_link(project, sweep,
     assert line.split()[-4:] == [f"{best['holdout_bits_per_byte']:.4f}", "promoted,", "champion", best["mlflow_url"]]
     run = client.get_run(best["mlflow_run_id"])
     assert [(data.dataset.name, data.tags[0].value) for data in run.inputs.dataset_inputs] == [("captions", "training")]
-    assert 0 < run.data.metrics["system/cpu_utilization_percentage"] <= 100
 
 
 def test_mlflow_loads_the_champion_and_it_generates(project, sweep, client):

@@ -44,6 +44,30 @@ def test_a_history_told_twice_is_kept_once_also_past_the_size_of_one_request(cli
     assert steps(client, run_id) == list(range(1, 901))
 
 
+def test_a_resumed_run_continues_its_system_metrics(client, run_id, monkeypatch):
+    def readings():
+        return sorted(each.step for each in client.get_metric_history(run_id, "system/cpu_utilization_percentage"))
+
+    monkeypatch.setattr(curves, "SECONDS_BETWEEN_READINGS", 0.05)
+    for _ in range(2):
+        wanted = len(readings()) + 2
+        with curves.sending_curves(run_id):
+            wait_for(lambda: len(readings()) >= wanted)  # noqa: B023
+        wait_for(lambda: not any("monitor_system" in thread.name for thread in threading.enumerate()))
+    assert readings() == list(range(len(readings())))
+
+
+def test_training_does_not_wait_for_the_system_monitor(run_id, monkeypatch):
+    stuck, may_go, has_gone = threading.Event(), threading.Event(), threading.Event()
+    monkeypatch.setattr(MlflowClient, "get_run", lambda *_: (stuck.set(), may_go.wait(60), has_gone.set(), 1 / 0))
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    with curves.sending_curves(run_id):
+        assert stuck.wait(60)
+    assert not has_gone.is_set()
+    may_go.set()
+    wait_for(lambda: not any("monitor_system" in thread.name for thread in threading.enumerate()))
+
+
 def test_a_server_that_goes_away_costs_no_point(client, run_id, tmp_path, monkeypatch, caplog):
     move_mlflow(free_port())
     try:

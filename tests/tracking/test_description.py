@@ -1,18 +1,16 @@
 import html
 import json
 import re
-from xml.etree import ElementTree
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from lmkiln.store.artifact import Artifact
 from lmkiln.tracking.claims import Claim
-from lmkiln.tracking.loss_plot import loss_plot
 from lmkiln.tracking.markdown import as_text
-from lmkiln.tracking.results import log_evaluation, log_start, log_verdict
+from lmkiln.tracking.results import log_evaluation, log_start, log_verdict, loss_plot
 from lmkiln.tracking.runs import DataSet, RunDescription
 
 HISTORY = [{"kind": "point", "step": step, "values": {"loss": 6 / step}} for step in (1, 2, 3)] + [
@@ -29,9 +27,9 @@ def trained(client, name, tmp_path):
         run = log_start(Claim(name, key), RunDescription(parameters, tags, {"data_report.md": report}, data))
         (folder := tmp_path / key).mkdir()
         (folder / "samples.json").write_text(json.dumps([{"conditions": {}, "text": sample}] * 9))
-        scores = {"holdout_loss": 2.0, "holdout_bits_per_byte": 1.5, "conditions": {}}
-        weights = Artifact("train", key, key, folder, {"train_seconds": 1, "best_step": 3, "history": HISTORY})
-        log_evaluation(name, run, weights, Artifact("evaluate", key, key, folder, scores))
+        scores = {"holdout_loss": 2.0, "holdout_bits_per_byte": 1.5}
+        weights = SimpleNamespace(train_seconds=1, best_step=3, history=HISTORY)
+        log_evaluation(name, run, weights, SimpleNamespace(key=key, path=folder, metrics=scores, conditions={}), None)
         return client.create_model_version(name, str(folder), run.info.run_id)
 
     return train
@@ -88,17 +86,9 @@ def test_text_stays_text_in_a_table(text):
     assert rows(f"| a |\n| --- |\n| {as_text(text)} |")[1:] == [[text.strip()]]
 
 
-def test_the_plot_puts_each_loss_at_its_height():
-    svg = ElementTree.fromstring(loss_plot(HISTORY))
-    labels = {text.text: text.attrib for text in svg.iterfind("{*}text[@text-anchor='end']")}
-    heights = [point.split(",")[1] for point in svg.find("*[@id='loss']").get("points").split()]
-    assert heights == [labels[loss]["y"] for loss in "632"]
-    assert svg.find("{*}circle").get("cy") == labels["3"]["y"]
-
-
-@given(st.lists(st.floats(0, 1e6, width=32), min_size=1, max_size=5))
-def test_any_losses_lie_within_the_plot(losses):
-    history = [{"kind": "point", "step": step, "values": {"loss": loss}} for step, loss in enumerate(losses, 1)]
-    svg = ElementTree.fromstring(loss_plot(history))
-    for x, y in (point.split(",") for point in svg.find("*[@id='loss']").get("points").split()):
-        assert 0 < float(x) < int(svg.get("width")) and 0 < float(y) < int(svg.get("height"))
+def test_the_plot_has_the_training_and_the_held_out_losses(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.extend(figure.axes[0].lines))
+    loss_plot(HISTORY)
+    curves = {line.get_label(): line.get_xydata().tolist() for line in drawn}
+    assert curves == {"training": [[1, 6], [2, 3], [3, 2]], "held out": [[3, 3]]}

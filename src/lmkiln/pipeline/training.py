@@ -120,13 +120,12 @@ def train(
     tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, tracked: TrackedRun
 ) -> TrainedWeights:
     from lmkiln.tracking.curves import sending_curves
-    from lmkiln.tracking.system import reading_the_machine
 
     hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec)
     if weights := tracked.finished_weights(hashed.key):
         return weights
     run = tracked.start(_describe_run(spec, inputs, tokenizer, tokens, tracked))
-    with sending_curves(run.info.run_id) as listen, reading_the_machine(listen, run.info.start_time / 1000):
+    with sending_curves(run.info.run_id) as listen:
         weights = _build(hashed, spec, listen)
         for event in weights.history if weights.cached else []:
             listen(event)

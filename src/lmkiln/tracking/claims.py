@@ -81,12 +81,12 @@ def holding(claim: Claim) -> AbstractContextManager[object]:
 @contextmanager
 def ending_as_the_block_does(claim: Claim) -> Iterator[None]:
     """The caller is `holding` the claim. What MLflow cannot be told now stays in the file for the next run."""
-    from lmkiln.tracking.outages import on_the_way_out
-
     claim.save()
     try:
         yield
     except BaseException as error:
+        from lmkiln.tracking.client import on_the_way_out
+
         if isinstance(error, Exception):
             cause = redacted(str(error)).partition("\n")[0] or type(error).__name__
             claim = replace(claim, status="FAILED", cause=cause)

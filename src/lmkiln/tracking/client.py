@@ -1,8 +1,13 @@
-"""The connection to MLflow, and links into its pages."""
+"""The connection to MLflow, and links into its pages.
+
+While MLflow does not answer, its client tries again for about four minutes. That must not look like a hang.
+"""
 
 import logging
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mlflow import MlflowClient
@@ -14,11 +19,29 @@ from requests import HTTPError
 from lmkiln.runtime.addresses import mlflow_ui
 from lmkiln.runtime.errors import KilnError, root_cause
 from lmkiln.runtime.redaction import without_secrets
-from lmkiln.tracking.outages import WaitingNotice
 from lmkiln.tracking.server import external_tracking_uri, migration_lock, tracking_uri
 
+log = logging.getLogger(__name__)
 DEFAULT_EXPERIMENT_ID = "0"
 SWEEP_TAG = "lmkiln.sweep"
+SECONDS_WHEN_FAILING, SECONDS_WHEN_STOPPED = 100, 5
+SECONDS_BETWEEN_NOTICES = 300
+
+
+class WaitingNotice(logging.Filter):
+    """For urllib3's logger: one line of ours in place of its warning at every retry."""
+
+    due = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not (record.levelno == logging.WARNING and "/mlflow" in record.getMessage()):
+            return True
+        if time.monotonic() >= self.due:
+            self.due = time.monotonic() + SECONDS_BETWEEN_NOTICES
+            log.warning("MLflow does not answer. Trying again; nothing is lost meanwhile.")
+        return False
+
+
 logging.getLogger("mlflow").setLevel(logging.ERROR)
 logging.getLogger("urllib3.connectionpool").addFilter(WaitingNotice())
 
@@ -40,6 +63,21 @@ def connection() -> Iterator[MlflowClient]:
             f"MLflow at {without_secrets(uri)} failed: {root_cause(error)[:500]}.\n"
             "Once it works, the same command goes on from here. MLFLOW_TRACKING_URI says which server is used."
         ) from error
+
+
+def on_the_way_out(error: BaseException, action: Callable[[], None]) -> bool:
+    """Tells MLflow something without hiding the error or holding a stop up. Says whether that worked."""
+    done = threading.Event()
+
+    def attempt() -> None:
+        with suppress(Exception):
+            action()
+            done.set()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(SECONDS_WHEN_FAILING if isinstance(error, Exception) else SECONDS_WHEN_STOPPED)
+    return done.is_set()
 
 
 def require_mlflow_3(client: MlflowClient, experiment_id: str) -> None:

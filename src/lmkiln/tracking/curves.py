@@ -1,18 +1,21 @@
-"""Sends a run's history to MLflow. Only what lies past MLflow's last step is sent, so no point is ever doubled."""
+"""Sends a run's history and the machine's load to MLflow while it trains.
+
+Only what lies past MLflow's last step is sent, so no point is ever doubled.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
+from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
-from lmkiln.runtime.errors import first_line
-from lmkiln.tracking.client import connection
-from lmkiln.tracking.outages import on_the_way_out
+from lmkiln.runtime.errors import KilnError, first_line
+from lmkiln.tracking.client import connection, on_the_way_out
 from lmkiln.tracking.runs import log_parameters
 from lmkiln.training.job import HISTORY, Event
 from lmkiln.training.launcher import Listener
@@ -22,6 +25,7 @@ log = logging.getLogger(__name__)
 FEWEST_SECONDS_BETWEEN, MOST_SECONDS_BETWEEN = 3, 30
 GAP_AS_SHARE_OF_RUN = 0.5
 SECONDS_FOR_A_SEND = 2
+SECONDS_BETWEEN_READINGS = 15
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Curves:
         self.last_steps = last_steps
 
     def _ask_last_steps(self, client: MlflowClient) -> dict[str, int]:
-        names = client.get_run(self.run_id).data.metrics
+        names = [name for name in client.get_run(self.run_id).data.metrics if not name.startswith("system/")]
         return {name: max(point.step for point in client.get_metric_history(self.run_id, name)) for name in names}
 
 
@@ -70,6 +74,7 @@ def sending_curves(run_id: str) -> Iterator[Listener]:
     curves, ended = Curves(run_id, []), threading.Event()
     thread = threading.Thread(target=_keep_sending, args=(curves, ended), daemon=True)
     thread.start()
+    threading.Thread(target=_monitor_system, args=(run_id, ended), daemon=True).start()
 
     def send_the_rest() -> None:
         ended.set()
@@ -95,6 +100,16 @@ def _keep_sending(curves: Curves, ended: threading.Event) -> None:
             if not was_failing:
                 log.warning("Training goes on, and its points are kept. %s", first_line(error))
             was_failing = True
+
+
+def _monitor_system(run_id: str, ended: threading.Event) -> None:
+    """In a thread that nobody waits for, since MLflow's monitor waits for the server when it starts and stops."""
+    with suppress(KilnError), connection() as client:
+        uri = client.tracking_uri
+        monitor = SystemMetricsMonitor(run_id, SECONDS_BETWEEN_READINGS, resume_logging=True, tracking_uri=uri)
+        monitor.start()
+        ended.wait()
+        monitor.finish()
 
 
 def _gap(age: float) -> float:

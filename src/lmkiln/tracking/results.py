@@ -1,6 +1,7 @@
 """A run from its start to its verdict, as MLflow shows it. Each step can be repeated, and then costs nearly nothing."""
 
 import time
+from io import StringIO
 
 from mlflow.entities import Metric, Run
 from mlflow.entities.model_registry import ModelVersion
@@ -10,10 +11,10 @@ from lmkiln.evaluation.summary_text import sample_line
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import connection
 from lmkiln.tracking.description import BASE_SCORE, PLOT_FILE, write_description
-from lmkiln.tracking.loss_plot import loss_plot
 from lmkiln.tracking.markdown import headline
 from lmkiln.tracking.registry import champion_of
 from lmkiln.tracking.runs import RunDescription
+from lmkiln.training.job import Event
 from lmkiln.training.stage import TrainedWeights
 
 EVALUATION_TAG = "lmkiln.evaluation"
@@ -57,3 +58,17 @@ def log_verdict(version: ModelVersion, outcome: str, reason: str, champion: Mode
         if run.data.tags.get(VERSION_TAG) != number:
             title, verdict = f"{version.name} v{number}", headline(outcome.title(), reason)
             write_description(client, run, title, verdict, champion, {VERSION_TAG: number})
+
+
+def loss_plot(history: list[Event]) -> str:
+    """As SVG."""
+    from matplotlib.figure import Figure
+
+    figure, svg = Figure(figsize=(6.4, 2.6), layout="constrained"), StringIO()
+    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    for name, label, style in (("loss", "training", "-"), ("interim_holdout_loss", "held out", "o-")):
+        points = [event for event in history if event["kind"] == "point" and name in event["values"]]
+        axes.plot([each["step"] for each in points], [each["values"][name] for each in points], style, label=label)
+    axes.legend(loc="upper right")
+    figure.savefig(svg, format="svg")
+    return svg.getvalue()
