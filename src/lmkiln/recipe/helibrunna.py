@@ -1,4 +1,4 @@
-"""Turns Helibrunna's YAML files into a recipe. docs/helibrunna.md has the table."""
+"""Turns Helibrunna's YAML files into a recipe. docs/other-tools.md has the table."""
 
 import re
 from collections.abc import Iterator, Sequence
