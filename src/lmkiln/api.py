@@ -57,6 +57,22 @@ def export_dataset(
     return dataset.export_dataset(documents, tokenizer, spec.prompt, folder, pad_to, spec.data.min_unique_tokens)
 
 
+def export_model(
+    model: str | Path,
+    out: str | Path,
+    format: str = "transformers",
+    quantize: str | None = None,
+    *,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write a folder, a Hub id or NAME@champion as `transformers`, `adapter` or `gguf`. Gives the files' sizes."""
+    from lmkiln.exports import formats
+    from lmkiln.pipeline.model_names import resolve_model
+
+    formats.check_format(format, quantize)
+    return formats.export_model(resolve_model(str(model)), Path(out).expanduser(), format, quantize, overwrite)
+
+
 def generate(
     model: str | Path,
     prompt: str | Sequence[str] = "",

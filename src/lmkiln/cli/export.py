@@ -1,4 +1,4 @@
-"""lmkiln export dataset and tfrecords."""
+"""lmkiln export model, dataset and tfrecords."""
 
 import sys
 from pathlib import Path
@@ -9,11 +9,33 @@ import typer
 from lmkiln import api
 from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
 
-app = typer.Typer(help="Write tokenized data for another trainer.", no_args_is_help=True)
+app = typer.Typer(
+    help="Write a model, or tokenized data, for another program.", no_args_is_help=True
+)
 
 
 def _flag(name: str, help: str) -> typer.models.OptionInfo:
     return typer.Option(name, help=help)
+
+
+@app.command()
+def model(
+    model: Annotated[str, typer.Argument(help="A folder, a Hub id, or NAME@champion.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files are written.")],
+    format: Annotated[str, typer.Option(help="transformers, adapter, or gguf with a Modelfile.")] = "transformers",
+    quantize: Annotated[str | None, typer.Option(help="For gguf: f32, f16 (default), bf16, q8_0 or q4_0.")] = None,
+    overwrite: Annotated[bool, _flag("--overwrite", "Replace files of the same names.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a model for transformers, peft, llama.cpp or Ollama."""
+    from rich.filesize import decimal
+
+    result = api.export_model(model, out, format, quantize, overwrite=overwrite)
+    if as_json:
+        print_json(result)
+    else:
+        files = (f"  {name}, {decimal(size)}" for name, size in result["files"].items())
+        print(f"Written to {result['out']}:", *files, sep="\n")
 
 
 @app.command()

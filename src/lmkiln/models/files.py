@@ -1,6 +1,7 @@
 """Which files of a repo make a transformers model."""
 
 from fnmatch import filter as matching
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE
@@ -11,6 +12,20 @@ from lmkiln.sources.repos import Repo
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 SETTINGS = ("config.json", "generation_config.json", PROMPT_FORMAT_FILE)
+# Whatever transformers would load. Nothing else in a folder is exported or sent, and nothing else in a repo is removed.
+MODEL_FILES = (
+    "*.safetensors", "*.index.json", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack", "adapter_model.bin",
+    "config.json", "generation_config.json", "adapter_config.json", "lmkiln.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
+)  # fmt: skip
+MODEL_FOLDERS = ("", "adapter")
+NOTICES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+
+
+def is_model_file(path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    return folder in MODEL_FOLDERS and any(fnmatchcase(name, pattern) for pattern in MODEL_FILES)
 
 
 def fetch_model(repo: Repo) -> Path:

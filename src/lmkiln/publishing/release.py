@@ -2,25 +2,15 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, load_prompt_format
 from lmkiln.evaluation.reference import Reference
-from lmkiln.models.files import fetch_model
+from lmkiln.models.files import NOTICES, fetch_model, is_model_file
 from lmkiln.sources.repos import Repo
 
 CARD_FILE = "README.md"
-# Whatever transformers would load. Nothing else in a folder is sent, and nothing else in a repo is removed.
-MODEL_FILES = (
-    "*.safetensors", "*.index.json", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack", "adapter_model.bin",
-    "config.json", "generation_config.json", "adapter_config.json", "lmkiln.json",
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
-)  # fmt: skip
-MODEL_FOLDERS = ("", "adapter")
-NOTICES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 SCORE_NAMES = {"holdout_bits_per_byte": "Held-out bits per byte", "holdout_loss": "Held-out loss per token"}
 
 
@@ -67,8 +57,3 @@ class Published:
 
     def __str__(self) -> str:
         return f"{self.url} ({'private' if self.private else 'public'}), tag {self.tag}"
-
-
-def is_model_file(path: str) -> bool:
-    folder, _, name = path.rpartition("/")
-    return folder in MODEL_FOLDERS and any(fnmatchcase(name, pattern) for pattern in MODEL_FILES)

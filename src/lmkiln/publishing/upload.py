@@ -13,8 +13,9 @@ from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
 
 from lmkiln.exports.destination import scratch_in
+from lmkiln.models.files import is_model_file
 from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
-from lmkiln.publishing.release import CARD_FILE, Published, Release, is_model_file
+from lmkiln.publishing.release import CARD_FILE, Published, Release
 from lmkiln.recipe.schema import Publishing
 from lmkiln.runtime.environment import home_folder
 from lmkiln.runtime.errors import KilnError, root_cause
