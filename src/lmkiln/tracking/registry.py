@@ -29,6 +29,7 @@ WEIGHTS_TAG = "lmkiln.weights"
 # The folders of a version, and the stage whose artifact each is a copy of.
 MODEL, LINEAGE, DATA, BASELINES = "model", "lmkiln", "data", "baselines"
 STAGE_OF = {MODEL: "export", LINEAGE: "lineage", DATA: "data-record", BASELINES: "baselines"}
+WEIGHT_FILES = ("*.safetensors", "*.gguf")
 
 
 def find_registered(client: MlflowClient, name: str) -> RegisteredModel | None:
@@ -55,13 +56,11 @@ def versions_of(client: MlflowClient, name: str, condition: str = "") -> list[Mo
 def add_version(
     client: MlflowClient, name: str, run: Run, parts: dict[str, Artifact], tags: dict[str, str]
 ) -> ModelVersion:
-    """The parts are copied, so pruning the store never breaks it."""
+    """It has its own names for the parts' files, so pruning the store never breaks it."""
     run_id = run.info.run_id
     logged = client.create_logged_model(run.info.experiment_id, name="model", source_run_id=run_id)
-    with TemporaryDirectory() as scratch:
-        for part, artifact in parts.items():
-            _lay_out(part, artifact, Path(scratch))
-        client.log_model_artifacts(logged.model_id, scratch)
+    for part, artifact in parts.items():
+        _put(_files_at(client, logged.artifact_location), part, artifact)
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     _ensure_registered(client, name)
@@ -71,9 +70,7 @@ def add_version(
 
 
 def add_part(client: MlflowClient, chosen: ModelVersion, part: str, artifact: Artifact) -> None:
-    with TemporaryDirectory() as scratch:
-        _lay_out(part, artifact, Path(scratch))
-        _files_of(client, chosen).log_artifacts(scratch)
+    _put(_files_of(client, chosen), part, artifact)
     client.set_model_version_tag(chosen.name, chosen.version, _checksum_tag(part), artifact.checksum)
 
 
@@ -151,13 +148,10 @@ def restore_if_lost(client: MlflowClient, chosen: ModelVersion, part: str) -> No
 
 def _is_whole(files: Any, chosen: ModelVersion, part: str) -> bool:
     """On this machine by their checksums. Elsewhere by their names, since reading them would take long."""
-    from mlflow.utils.file_utils import local_file_uri_to_path
-    from mlflow.utils.uri import is_local_uri
-
-    if not is_local_uri(files.artifact_uri, is_tracking_or_registry_uri=False):
+    if not (root := _local_folder(files)):
         names = [file.path for file in files.list_artifacts(part)]
         return any(name.endswith(".safetensors") for name in names) if part == MODEL else bool(names)
-    folder = Path(local_file_uri_to_path(files.artifact_uri), part)
+    folder = root / part
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
     if content_checksum(found := named_checksums(folder, names), ()) == chosen.tags[_checksum_tag(part)]:
         return True
@@ -173,18 +167,47 @@ def _checksum_tag(part: str) -> str:
 
 
 def _files_of(client: MlflowClient, chosen: ModelVersion) -> Any:
+    return _files_at(client, client.get_model_version_download_uri(chosen.name, chosen.version))
+
+
+def _files_at(client: MlflowClient, place: str) -> Any:
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-    place = client.get_model_version_download_uri(chosen.name, chosen.version)
     return get_artifact_repository(place, tracking_uri=client.tracking_uri)
 
 
-def _lay_out(part: str, artifact: Artifact, target: Path) -> None:
-    """The model goes first, since MLflow wants an empty folder for it."""
-    if part == MODEL:
-        _save_flavored(artifact.path, target)
-    else:
-        shutil.copytree(artifact.path, target / part)
+def _local_folder(files: Any) -> Path | None:
+    from mlflow.utils.file_utils import local_file_uri_to_path
+    from mlflow.utils.uri import is_local_uri
+
+    is_local = is_local_uri(files.artifact_uri, is_tracking_or_registry_uri=False)
+    return Path(local_file_uri_to_path(files.artifact_uri)) if is_local else None
+
+
+def _put(files: Any, part: str, artifact: Artifact) -> None:
+    """Weights go around MLflow's flavor, which would copy them twice."""
+    weights = [path for pattern in WEIGHT_FILES for path in artifact.path.rglob(pattern)]
+    with TemporaryDirectory() as scratch:
+        small, laid_out = Path(scratch, "small"), Path(scratch, "laid-out")
+        shutil.copytree(artifact.path, small / part, ignore=shutil.ignore_patterns(*WEIGHT_FILES))
+        if part == MODEL:
+            _save_flavored(small / part, laid_out, sum(path.stat().st_size for path in weights))
+        files.log_artifacts(str(laid_out if part == MODEL else small))
+    for path in weights:
+        name = part / path.relative_to(artifact.path)
+        if not ((root := _local_folder(files)) and _linked(path, root / name)):
+            files.log_artifact(str(path), name.parent.as_posix())
+
+
+def _linked(source: Path, target: Path) -> bool:
+    """A hard link is as much the file as its first name, and outlives that. Another file system refuses one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        return False
+    return True
 
 
 @stage("registered-model", version=1)
@@ -203,10 +226,14 @@ def _ensure_registered(client: MlflowClient, name: str) -> None:
             raise
 
 
-def _save_flavored(model: Path, target: Path) -> None:
+def _save_flavored(model: Path, target: Path, absent_bytes: int) -> None:
+    from mlflow.models import Model
     from mlflow.transformers import save_model
 
     requirements = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
     save_model(str(model), str(target), task="text-generation", pip_requirements=requirements)
+    described = Model.load(target)
+    described.model_size_bytes += absent_bytes
+    described.save(target / "MLmodel")
     # MLflow writes a guess at a Hub address into this, made from the local path.
     (target / "LICENSE.txt").unlink(missing_ok=True)
