@@ -19,9 +19,8 @@ from harness import argument_parser, print_setting, print_table, seconds_of
 from lmkiln.data.batching import TrainingSet
 from lmkiln.data.micro_batches import Layout
 from lmkiln.data.tokens import open_tokens
-from lmkiln.orchestration import control
+from lmkiln.orchestration.services import down, up
 from lmkiln.runtime.addresses import free_port
-from lmkiln.runtime.processes import is_alive
 from lmkiln.store.opening import open_store
 
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))
@@ -43,8 +42,7 @@ def watch_run(arguments, services):
     with psutil.Popen([LMKILN, "train", *arguments, "--json"], stdout=subprocess.PIPE) as command:
         others = [command, *(each for service in services for each in (service.process, *service.process.children()))]
         trainer, before, training_started = training_process(command), processor_seconds(others), time.perf_counter()
-        while is_alive(trainer):
-            time.sleep(0.1)
+        trainer.wait()
         training, beside = time.perf_counter() - training_started, processor_seconds(others) - before
         summary = json.loads(command.communicate()[0])
     return summary, time.perf_counter() - started, training, beside
@@ -65,12 +63,12 @@ def main():
     arguments = ["text", f"data.source={options.data.resolve() / 'books'}", f"train.minutes={options.minutes}"]
     with tempfile.TemporaryDirectory() as project:
         os.chdir(Path(shutil.copy(Path(__file__).parents[1] / "prefect.yaml", project)).parent)
-        services = control.up(free_port(), free_port())
+        services = up(free_port(), free_port())
         try:
             subprocess.run([LMKILN, "prepare", *arguments], check=True, capture_output=True)
             summary, whole, training, beside = watch_run(arguments, services)
         finally:
-            control.down()
+            down()
         outside, loading = whole - training - summary["stages"]["evaluate"]["seconds"], loading_seconds(summary["plan"])
     print(f"{whole:.0f} s in all, {summary['metrics']['holdout_bits_per_byte']:.3f} bits per byte.\n")
     costs = {

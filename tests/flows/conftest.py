@@ -13,7 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from filelock import FileLock
 
+from lmkiln.orchestration.prefect_server import server_for_a_run
 from lmkiln.runtime.addresses import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -69,14 +71,36 @@ class Project:
         return {"cwd": self.folder, "env": self.environment | {"PATH": path}, "text": True, "stdin": subprocess.DEVNULL}
 
 
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    """A home with an empty Prefect database, to be copied: making one takes a server longer than all else."""
+    base = tmp_path_factory.getbasetemp()
+    home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "migrated"
+    with FileLock(home.with_suffix(".lock")):
+        if not home.exists():
+            command = [sys.executable, "-m", "prefect", "server", "database", "upgrade", "--yes"]
+            (home / "prefect").mkdir(parents=True)
+            subprocess.run(command, env={"PREFECT_HOME": str(home / "prefect"), "DO_NOT_TRACK": "1"}, check=True)
+    return home
+
+
 @pytest.fixture(scope="module")
-def project(tmp_path_factory):
+def home_with_server(tmp_path_factory, migrated):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LMKILN_HOME", str(folder := shutil.copytree(migrated, tmp_path_factory.mktemp("user") / "home")))
+        with server_for_a_run() as address:
+            patch.setenv("PREFECT_API_URL", address())
+            yield folder
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, migrated):
     folder, user_home = tmp_path_factory.mktemp("my project"), tmp_path_factory.mktemp("user")
     for name in ("prefect.yaml", "Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, folder)
     (folder / "prefect.toml").write_text((ROOT / "prefect.toml").read_text().replace("4200", str(free_port())))
     (folder / ".venv").symlink_to(sys.prefix)
-    (folder / ".lmkiln/services").mkdir(parents=True)
+    (shutil.copytree(migrated, folder / ".lmkiln") / "services").mkdir()
     (folder / ".lmkiln/services/mlflow.port").write_text(str(free_port()))
     # The Hub is a closed port on this machine.
     environment = {"HOME": str(user_home), "LANG": "C.UTF-8", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}

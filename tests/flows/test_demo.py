@@ -27,6 +27,7 @@ CAN_TRACE = bool(shutil.which("strace", path="/usr/bin:/bin"))
 
 @pytest.fixture(scope="module")
 def demo(project):
+    shutil.rmtree(project.folder / ".lmkiln/prefect")
     # The environment that runs these tests stands in for a new one.
     tracing = "strace -f --seccomp-bpf -e trace=bind,connect,sendto,sendmsg,sendmmsg -s 0 -o calls " * CAN_TRACE
     done = project.shell(f"{tracing}make --assume-old=.venv/.installed demo", activated=False)

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from lmkiln.runtime.processes import is_alive
+from tests.processes import is_alive
 
 RECIPE = {"name": "endless", "model": {"config": {"hidden_size": 32}}, "train": {"steps": 10**6, "batch_size": 4}}
 # So that each checkpoint is one that a fault caused.

@@ -11,7 +11,6 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 import lmkiln
 from benchmarks import nights
 from lmkiln.evaluation import stage
-from lmkiln.orchestration.prefect_server import server_for_a_run
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
 from lmkiln.tracking.client import connection
@@ -24,12 +23,8 @@ COUNTING = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LMKILN_HOME", str(folder := tmp_path_factory.mktemp("home")))
-        with server_for_a_run() as address:
-            patch.setenv("PREFECT_API_URL", address())
-            yield folder
+def home(home_with_server):
+    return home_with_server
 
 
 def counting(folder, name):

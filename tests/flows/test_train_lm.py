@@ -22,7 +22,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 import lmkiln
 from lmkiln.data.documents import read_documents
-from lmkiln.orchestration.prefect_server import server_for_a_run
 from lmkiln.pipeline.graph import corpus_of
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.runtime.errors import KilnError
@@ -36,12 +35,8 @@ LMKILN = [sys.executable, "-c", "from lmkiln.cli.app import main; main()"]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LMKILN_HOME", str(folder := tmp_path_factory.mktemp("home")))
-        with server_for_a_run() as address:
-            patch.setenv("PREFECT_API_URL", address())
-            yield folder
+def home(home_with_server):
+    return home_with_server
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from urllib.request import proxy_bypass_environment
 
 import pytest
 
-from lmkiln.orchestration.control import differing_credentials
+from lmkiln.orchestration.services import differing_credentials
 from lmkiln.runtime import environment
 from lmkiln.runtime.environment import configure_dependencies, load_env_file, prefer_env_file, shell_environment
 from lmkiln.runtime.errors import KilnError

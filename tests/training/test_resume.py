@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from lmkiln.runtime.errors import KilnError
-from lmkiln.runtime.processes import is_alive
 from lmkiln.store.opening import open_store
 from lmkiln.training.checkpoint_store import checkpoint_keys
 from lmkiln.training.loop import Stopped
+from tests.processes import is_alive
 
 LAUNCH = """
 import sys

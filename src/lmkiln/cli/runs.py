@@ -109,14 +109,14 @@ def _cells(run: dict[str, Any]) -> list[str]:
 
 def demo(prefect_port: PrefectPort = None, mlflow_port: MlflowPort = None) -> None:
     """Start the services, run train-lm/demo through the worker, show the result, and stop what was started."""
-    from lmkiln.orchestration import control
+    from lmkiln.orchestration import services
 
     log.info("Starting the Prefect server, a worker and MLflow.")
-    started = control.up(prefect_port, mlflow_port)
+    started = services.up(prefect_port, mlflow_port)
     try:
         from lmkiln.orchestration.demo import demo_text
 
         text = demo_text()
     finally:
-        control.down(started)
+        services.down(started)
     print(text)

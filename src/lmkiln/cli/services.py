@@ -52,24 +52,24 @@ def _local(time: str) -> str:
 
 def up(prefect_port: PrefectPort = None, mlflow_port: MlflowPort = None, as_json: JsonOption = False) -> None:
     """Start the Prefect server, a worker and the MLflow UI in the background, and apply prefect.yaml."""
-    from lmkiln.orchestration import control
+    from lmkiln.orchestration import services
 
-    control.up(prefect_port, mlflow_port)
+    services.up(prefect_port, mlflow_port)
     status(as_json)
 
 
 def status(as_json: JsonOption = False) -> None:
     """Show which services are running and where, and each schedule's next run and last result."""
-    from lmkiln.orchestration import control
+    from lmkiln.orchestration import services
     from lmkiln.orchestration.schedules import timetable
     from lmkiln.runtime.environment import project_folder
 
-    services = control.status()
-    services["prefect"]["schedules"] = schedules = timetable(project_folder())
+    states = services.status()
+    states["prefect"]["schedules"] = schedules = timetable(project_folder())
     if as_json:
-        print_json(services)
+        print_json(states)
         return
-    for name, service in services.items():
+    for name, service in states.items():
         where = service["log"] if service["state"] == "not answering" else service["url"]
         print(f"{name:<8} {service['state']:<8} {where}".rstrip())
     for entry in schedules:
@@ -78,9 +78,9 @@ def status(as_json: JsonOption = False) -> None:
 
 def down(as_json: JsonOption = False) -> None:
     """Stop the services. A run in progress saves a checkpoint first."""
-    from lmkiln.orchestration import control
+    from lmkiln.orchestration import services
 
-    stopped = control.down()
+    stopped = services.down()
     if as_json:
         print_json({"stopped": stopped})
     else:

@@ -1,6 +1,5 @@
 """Runs a stage once for each shard, on all cores or on a cluster, building only what the store lacks."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
@@ -10,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from lmkiln.data.cluster import pack_job, run_all
-from lmkiln.runtime.processes import exit_with_owner
+from lmkiln.runtime.processes import as_owner, exit_with_owner
 from lmkiln.runtime.progress import progress
 from lmkiln.runtime.scopes import scoped
 from lmkiln.store.artifact import Artifact
@@ -115,9 +114,10 @@ def _process_pool(workers: int) -> Iterator[Executor]:
     # The standard pool either forks, which is unsafe beside threads, or runs the caller's script again.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(workers, initializer=exit_with_owner, initargs=(os.getpid(),))
-    try:
-        yield pool
-    finally:
-        # Whatever is still under way is no longer wanted, and a meter does not reach into another process.
-        pool.shutdown(kill_workers=True)
+    with as_owner() as owner:
+        pool = ProcessPoolExecutor(workers, initializer=exit_with_owner, initargs=(owner,))
+        try:
+            yield pool
+        finally:
+            # Whatever is still under way is no longer wanted, and a meter does not reach into another process.
+            pool.shutdown(kill_workers=True)

@@ -14,9 +14,7 @@ from rich.filesize import decimal
 
 from lmkiln.onboarding.finding import Finding
 from lmkiln.onboarding.hub_checks import check_hub
-from lmkiln.orchestration import control
-from lmkiln.orchestration.control import differing_credentials
-from lmkiln.orchestration.worker import WORKER
+from lmkiln.orchestration.services import WORKER, differing_credentials, status
 from lmkiln.recipe.loading import Overrides, RecipeNames, load_recipe
 from lmkiln.recipe.schema import Publishing
 from lmkiln.runtime import addresses
@@ -38,7 +36,7 @@ def check_services() -> Iterator[Finding]:
         yield Finding("project", "ok", str(project))
     else:
         yield Finding("project", "note", "no prefect.yaml here or above, which `lmkiln up` needs", "lmkiln init DIR")
-    services = control.status()
+    services = status()
     for name, service in services.items():
         if service["state"] == "external":
             yield _external(name, addresses.prefect_api() if name == "prefect" else service["url"])

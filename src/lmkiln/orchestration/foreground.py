@@ -3,29 +3,33 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from typing import Any
 
 from httpx import TransportError
-from prefect import Flow
+from prefect import Flow, get_client
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import CancelledRun
-from prefect.logging.handlers import APILogWorker
+from prefect.flow_engine import run_flow
+from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.processes import interruptibly
 from lmkiln.runtime.redaction import redacted_values
 
 log = logging.getLogger(__name__)
 # They warn whenever they have something left to send at the end, which is always.
-for sender in (EventsWorker, APILogWorker):
-    logging.getLogger(sender.__name__).setLevel(logging.ERROR)
+for sender in ("EventsWorker", "APILogWorker"):
+    logging.getLogger(sender).setLevel(logging.ERROR)
 
 
 def run_here(flow: Flow[..., Any], api: str, parameters: dict[str, Any]) -> Any:
     with temporary_settings({PREFECT_API_URL: api}), _prefect_off_the_terminal():
         try:
-            return _storing_no_secret(flow)(**parameters)
+            # The flow gets its parameters as they are, and the server as they may be shown.
+            with get_client(sync_client=True) as client:
+                run = client.create_flow_run(flow, parameters=redacted_values(flow.serialize_parameters(parameters)))
+            return run_flow(flow, run, parameters)
         except CancelledRun as stop:
             log.info("%s", stop)
             raise KeyboardInterrupt from None
@@ -34,16 +38,14 @@ def run_here(flow: Flow[..., Any], api: str, parameters: dict[str, Any]) -> Any:
                 f"The Prefect server at {api} does not answer. Start it, and the same command resumes."
             ) from error
         finally:
-            # Task states and log lines travel in the background, and the server may be about to stop.
-            EventsWorker.drain_all()
-            APILogWorker.drain_all()
+            # In a thread, since beside a notebook's event loop these two would not wait.
+            interruptibly(_send_what_is_left)
 
 
-def _storing_no_secret(flow: Flow[..., Any]) -> Flow[..., Any]:
-    """The flow gets its parameters as they are, and the server as they may be shown."""
-    careful = copy(flow)
-    careful.serialize_parameters = lambda parameters: redacted_values(flow.serialize_parameters(parameters))  # type: ignore[method-assign]
-    return careful
+def _send_what_is_left() -> None:
+    """Task states and log lines travel in the background, and the server may be about to stop."""
+    EventsWorker.drain_all()
+    APILogHandler().flush()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from filelock import FileLock
 from lmkiln.runtime.addresses import HOST, free_port, port_of, prefect_api, prefect_is_external, services_folder
 from lmkiln.runtime.daemons import SERVING, Service, answers, wait_until
 from lmkiln.runtime.environment import home_folder, load_env_file
-from lmkiln.runtime.processes import owned_environment
+from lmkiln.runtime.processes import OWNER, as_owner
 
 PREFECT = Service("prefect")
 # A server for one run must start no scheduled work, and nobody will open its pages.
@@ -86,8 +86,8 @@ def server_for_a_run() -> Iterator[Callable[[], str]]:
         return
     api, log = f"http://{HOST}:{free_port()}/api", services_folder() / "prefect-for-one-run.log"
     command = [*SERVING, "prefect_for_one_run", str(port_of(api))]
-    environment = owned_environment(**server_settings(api), **FOR_ONE_RUN)
-    with ExitStack() as starting, log.open("w") as output:
+    with as_owner() as owner, ExitStack() as starting, log.open("w") as output:
+        environment = os.environ | server_settings(api) | FOR_ONE_RUN | {OWNER: owner}
         starting.enter_context(migration_lock())
         # In its own session, so that Ctrl-C leaves it time to record how the run ended.
         server = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)

@@ -15,7 +15,7 @@ from filelock import FileLock
 from ruamel.yaml import YAML
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from lmkiln.orchestration.worker import POOL
+from lmkiln.orchestration.services import POOL
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.runtime.addresses import services_folder
 from lmkiln.runtime.atomic_files import replace_text

@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 from tzlocal import get_localzone_name
 
-from lmkiln.orchestration import control, prefect_yaml
+from lmkiln.orchestration import prefect_yaml
 from lmkiln.orchestration.prefect_server import has_server, prefect_client
 from lmkiln.orchestration.prefect_yaml import FLOW, next_tick, retraining_deployments
-from lmkiln.orchestration.worker import apply_deployments
+from lmkiln.orchestration.services import apply_deployments, require_project
 from lmkiln.recipe.loading import anchor_paths, load_recipe
 from lmkiln.recipe.schema import check_retraining
 from lmkiln.runtime.addresses import flow_run_page
@@ -86,7 +86,7 @@ def set_schedule(
 ) -> dict[str, Any]:
     if off and (cron or timezone):
         raise KilnError("--off keeps the time that the schedule has. Give --cron and --timezone, or --off.")
-    project = control.require_project()
+    project = require_project()
     name = _stop(project, recipes, overrides) if off else _start(project, recipes, overrides, cron, timezone)
     if is_running := has_server():
         apply_deployments(project)

@@ -1,13 +1,11 @@
 """A service's own process: `python -m lmkiln.orchestration.service_process NAME [ARGUMENT...]`."""
 
-import asyncio
 import gc
 import re
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from lmkiln.orchestration.idling import calm_prefect
 from lmkiln.runtime.addresses import HOST
 from lmkiln.runtime.processes import exit_with_owner
 
@@ -47,17 +45,18 @@ def for_own_pages(app: App) -> App:
 
 
 def prefect(port: str) -> None:
-    calm_prefect()
-    _serve(_prefect_app(), port)
+    from prefect.server.api.server import create_app
+
+    _serve(create_app(final=True), port)
 
 
 def prefect_for_one_run(port: str) -> None:
     exit_with_owner()
-    _serve(_prefect_app(), port, rest=0)
+    prefect(port)
 
 
 def mlflow(port: str, database: str, artifact_root: str) -> None:
-    """In one process. `mlflow server` keeps a second, as large, only to wait for this one."""
+    """`mlflow server` has no way to put our guard before it, and keeps a second process as large as this one."""
     from mlflow.server.fastapi_app import create_fastapi_app
     from mlflow.server.handlers import initialize_backend_stores
 
@@ -67,33 +66,18 @@ def mlflow(port: str, database: str, artifact_root: str) -> None:
 
 
 def worker() -> None:
-    from lmkiln.orchestration.worker_process import work
+    from lmkiln.orchestration.worker import work
 
     _start_collecting()
     work()
 
 
-def _prefect_app() -> App:
-    from prefect.server.api.server import create_app
-
-    from lmkiln.orchestration.prefect_database import create_database
-
-    create_database()
-    return create_app(final=True)
-
-
-def _serve(app: App, port: str, rest: float = 0.4, **options: Any) -> None:
-    """uvicorn wakes ten times a second to see whether it should stop. `rest` is added to that pause."""
+def _serve(app: App, port: str, **options: Any) -> None:
     import uvicorn
-
-    class Server(uvicorn.Server):
-        async def on_tick(self, counter: int) -> bool:
-            await asyncio.sleep(rest)
-            return await super().on_tick(counter)
 
     _start_collecting()
     options |= {"log_level": "warning", "timeout_graceful_shutdown": SECONDS_FOR_LAST_REQUESTS}
-    Server(uvicorn.Config(for_own_pages(app), host=HOST, port=int(port), **options)).run()
+    uvicorn.run(for_own_pages(app), host=HOST, port=int(port), **options)
 
 
 def _start_collecting() -> None:

@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
+from pathlib import Path
 from typing import Any
 
 from httpx import HTTPError
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 
-from lmkiln.orchestration.crash_recovery import close_lost_runs
-from lmkiln.orchestration.run_records import RunRecord
-from lmkiln.orchestration.worker import WORKER_PID
-from lmkiln.runtime.processes import SECONDS_TO_SAVE, wait_for_end
+from lmkiln.orchestration.crash_recovery import RunRecord, close_lost_runs
+from lmkiln.runtime.daemons import MARK
+from lmkiln.runtime.processes import SECONDS_TO_SAVE, wait_for_release
 
 SECONDS_BETWEEN_QUESTIONS = 5
 # Not SIGINT, which a shell's background job ignores.
@@ -28,8 +28,8 @@ def supervised(client: Any, run: FlowRun) -> Iterator[None]:
     record = RunRecord(str(run.id), str(client.api_url))
     close_lost_runs()
     with ExitStack() as stack:
-        if worker := os.environ.get(WORKER_PID):
-            threading.Thread(target=_stop_with_worker, args=(int(worker),), daemon=True).start()
+        if worker := os.environ.get(MARK):
+            threading.Thread(target=_stop_with_worker, args=(Path(worker),), daemon=True).start()
         elif not run.deployment_id and threading.current_thread() is threading.main_thread():
             stack.enter_context(_obeying_cancel(client, run))
         yield
@@ -46,8 +46,8 @@ def _close_once_final(record: RunRecord, run: FlowRun) -> None:
         time.sleep(0.02)
 
 
-def _stop_with_worker(pid: int) -> None:
-    wait_for_end(pid)
+def _stop_with_worker(record: Path) -> None:
+    wait_for_release(record)
     # The worker was reading this process's output.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

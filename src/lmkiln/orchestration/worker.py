@@ -1,48 +1,103 @@
-"""The work pool, the deployments, and the worker that runs them."""
+"""Prefect's process worker, made to outlast the server, follow .env, and let its runs save before it stops."""
 
+import asyncio
 import os
-import subprocess
-import sys
-from pathlib import Path
+import signal
+import socket
+from abc import ABC
+from contextlib import suppress
+from typing import Any
 
-from lmkiln.orchestration.prefect_server import client_settings
-from lmkiln.runtime.addresses import prefect_api, prefect_is_external
-from lmkiln.runtime.daemons import Service
-from lmkiln.runtime.environment import home_folder
+import psutil
+from httpx import TransportError
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
+from prefect.events.clients import get_events_subscriber
+from prefect.events.filters import EventFilter
+from prefect.states import Cancelled, Crashed
+from prefect.workers.process import ProcessWorker
+
+from lmkiln.orchestration.crash_recovery import has_record
+from lmkiln.orchestration.prefect_server import is_healthy
+from lmkiln.orchestration.services import POOL, SOLE_WORKER
+from lmkiln.runtime.addresses import prefect_api
+from lmkiln.runtime.environment import prefer_env_file
 from lmkiln.runtime.errors import KilnError
-
-WORKER = Service("worker")
-POOL = "lmkiln"
-# Variables of the worker's process: its id, for its runs; and that the server is the project's own.
-WORKER_PID = "LMKILN_WORKER_PID"
-SOLE_WORKER = "LMKILN_SOLE_WORKER"
-PREFECT_COMMAND = [sys.executable, "-P", "-m", "prefect"]
+from lmkiln.runtime.processes import SECONDS_TO_SAVE
 
 
-def prefect_environment(project: Path) -> dict[str, str]:
-    """For `prefect` commands of ours. On someone else's server they need the user's own credentials."""
-    own = {"PREFECT_API_URL": prefect_api()} if prefect_is_external() else client_settings(prefect_api())
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    return own | {"LMKILN_HOME": str(home_folder()), "PWD": str(project), "PATH": path}
+# With ABC among its bases, Prefect does not register it in place of its own.
+class _Worker(ProcessWorker, ABC):
+    """Prefect's gives up on a server that stays away, and kills its runs as it goes."""
+
+    stopping = False
+
+    async def get_and_submit_flow_runs(self) -> list[Any]:
+        # A run takes its environment from this process. An unreadable file is for the run to report.
+        with suppress(KilnError):
+            prefer_env_file()
+        with suppress(TransportError):
+            return [] if self.stopping else await super().get_and_submit_flow_runs()
+        return []
+
+    async def sync_with_backend(self) -> None:
+        with suppress(TransportError):
+            await super().sync_with_backend()
 
 
-def start_worker(project: Path) -> None:
-    """It creates its pool if there is none."""
-    # Only a schedule's runs wait for its next question. It hears of the others at once.
-    settings = {"PREFECT_WORKER_QUERY_SECONDS": "20", "PREFECT_WORKER_HEARTBEAT_SECONDS": "90"}
-    settings |= {SOLE_WORKER: "" if prefect_is_external() else "1"}
-    WORKER.start(settings | prefect_environment(project), project)
+def work() -> None:
+    # For the runs only, this process having read its settings: they wait half an hour for a server that is away.
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "10")
+    with suppress(asyncio.CancelledError):
+        asyncio.run(_work())
 
 
-def has_started() -> bool:
-    return "started!" in WORKER.log.read_text(errors="replace")
+async def _work() -> None:
+    if os.environ.get(SOLE_WORKER):
+        # It is started together with the server, so that their imports overlap.
+        while not is_healthy(prefect_api()):
+            await asyncio.sleep(0.05)
+        await _close_runs_never_started()
+    worker = _Worker(POOL, name=f"{socket.gethostname()} {os.getpid()}")
+    working = asyncio.create_task(worker.start(printer=lambda line: print(line, flush=True)))
+    for asked in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(asked, lambda: asyncio.create_task(_stop(worker, working)))
+    listening = asyncio.create_task(_take_new_runs_at_once(worker))
+    await working
+    listening.cancel()
 
 
-def apply_deployments(project: Path) -> None:
-    command = [*PREFECT_COMMAND, "--no-prompt", "deploy", "--all"]
-    done = subprocess.run(
-        command, cwd=project, env=os.environ | prefect_environment(project), capture_output=True, text=True
-    )
-    if done.returncode:
-        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
-        raise KilnError(f"Prefect refused the deployments of {project / 'prefect.yaml'}:\n{tail}")
+async def _take_new_runs_at_once(worker: _Worker) -> None:
+    """Asking for work each second instead would take 2% of a core from training."""
+    scheduled = EventFilter.model_validate({"event": {"name": ["prefect.flow-run.Scheduled"]}})
+    while True:
+        # Whatever goes wrong here, the next question finds the run.
+        with suppress(Exception):
+            async with get_events_subscriber(scheduled) as events:
+                async for _ in events:
+                    await worker.get_and_submit_flow_runs()
+        await asyncio.sleep(2)
+
+
+async def _stop(worker: _Worker, working: asyncio.Task[None]) -> None:
+    worker.stopping = True
+    runs = psutil.Process().children
+    for run in runs():
+        with suppress(psutil.NoSuchProcess):
+            run.terminate()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(SECONDS_TO_SAVE + 5):
+            while runs():
+                await asyncio.sleep(0.1)
+    working.cancel()
+
+
+async def _close_runs_never_started() -> None:
+    """The worker before this one took them, and died with them before they had a record. They hold their slots."""
+    pool = WorkPoolFilter.model_validate({"name": {"any_": [POOL]}})
+    taken = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
+    async with get_client() as client:
+        for run in await client.read_flow_runs(work_pool_filter=pool, flow_run_filter=taken):
+            if not has_record(str(run.id)):
+                ended = Cancelled if run.state_type == "CANCELLING" else Crashed
+                await client.set_flow_run_state(run.id, ended(message="Its worker ended before it began."))

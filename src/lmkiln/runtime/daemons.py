@@ -15,7 +15,7 @@ import psutil
 from lmkiln.runtime.addresses import services_folder
 from lmkiln.runtime.environment import shell_environment
 from lmkiln.runtime.errors import KilnError
-from lmkiln.runtime.processes import is_alive
+from lmkiln.runtime.processes import hold, is_held
 
 # Every descendant inherits this, so one that has lost its parent or left its group is still found.
 MARK = "LMKILN_SERVICE"
@@ -34,21 +34,22 @@ class Service:
         return services_folder() / f"{self.name}.log"
 
     @property
+    def record(self) -> Path:
+        """It has the service's process id, and the service holds it."""
+        return services_folder() / f"{self.name}.pid"
+
+    @property
     def process(self) -> psutil.Process | None:
-        with suppress(FileNotFoundError, ValueError, psutil.Error):
-            process = psutil.Process(int(self._record.read_text()))
-            # The system may have given the number to another process since.
-            if is_alive(process) and self._owns(process):
-                return process
-        return None
+        return self._recorded() if is_held(self.record) else None
 
     def start(self, settings: dict[str, str], folder: Path, *arguments: str) -> None:
         """What .env holds is not handed down, so that a line taken out of it is gone."""
-        environment = shell_environment() | settings | {MARK: str(self._record), "PWD": str(folder)}
+        environment = shell_environment() | settings | {MARK: str(self.record), "PWD": str(folder)}
         # What the last one said before it died may be wanted.
         with suppress(FileNotFoundError):
             self.log.replace(self.log.with_suffix(".previous.log"))
-        with self.log.open("w") as log:
+        self.record.touch()
+        with self.log.open("w") as log, hold(self.record) as record:
             child = subprocess.Popen(
                 [*SERVING, self.name, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -57,32 +58,39 @@ class Service:
                 env=environment,
                 cwd=folder,
                 start_new_session=True,
+                pass_fds=[record.fileno()],
             )
-        self._record.write_text(str(child.pid))
+        self.record.write_text(str(child.pid))
 
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
-        wait_until(is_ready, lambda: self.process is not None, self.name, self.log)
+        wait_until(is_ready, lambda: is_held(self.record), self.name, self.log)
 
     def stop(self) -> bool:
         """Ask the service, which stops its own children, and then insist. Says whether anything was running."""
-        family, main = self._family(), self.process
-        _signal([main] if main else [], psutil.Process.terminate)
-        _wait(family, SECONDS_TO_STOP)
+        family, main = self._family(), self._recorded()
+        _signal([process for process in family if process == main], psutil.Process.terminate)
+        self._wait(family, SECONDS_TO_STOP)
         _signal(left := self._family(), psutil.Process.kill)
-        _wait(left, 5)
-        self._record.unlink(missing_ok=True)
+        self._wait(left, 5)
+        self.record.unlink(missing_ok=True)
         return bool(family)
 
     def _family(self) -> list[psutil.Process]:
         return [process for process in psutil.process_iter() if self._owns(process)]
 
-    @property
-    def _record(self) -> Path:
-        return services_folder() / f"{self.name}.pid"
+    def _recorded(self) -> psutil.Process | None:
+        with suppress(FileNotFoundError, ValueError, psutil.Error):
+            return psutil.Process(int(self.record.read_text()))
+        return None
+
+    def _wait(self, processes: list[psutil.Process], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(map(self._owns, processes)) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _owns(self, process: psutil.Process) -> bool:
         try:
-            return process.pid != os.getpid() and process.environ().get(MARK) == str(self._record)
+            return process.pid != os.getpid() and process.environ().get(MARK) == str(self.record)
         except (psutil.Error, OSError):
             return False
 
@@ -109,9 +117,3 @@ def _signal(processes: list[psutil.Process], send: Callable[[psutil.Process], No
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             send(process)
-
-
-def _wait(processes: list[psutil.Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)

@@ -1,7 +1,6 @@
 """What is in use: whatever was looked up since the oldest living process first used the store.
 
-A process holds one locked file however many artifacts it uses, and the lock ends with the process, however that ends.
-Its lease also covers what its children looked up before they exited.
+A process holds one file however many artifacts it uses. Its lease also covers what its children looked up.
 """
 
 import fcntl
@@ -12,8 +11,10 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.processes import hold, is_held
 from lmkiln.runtime.scopes import scoped
 
 LOCKS = "locks"
@@ -21,7 +22,7 @@ _has_brief_lease = ContextVar("has_brief_lease", default=False)
 
 
 def take_lease(root: Path) -> None:
-    if not _has_brief_lease.get() and not _lease(root).exists():
+    if not _has_brief_lease.get() and not _lease(root)[0].exists():
         # The store was deleted under a process that lives on, such as a notebook's.
         _lease.cache_clear()
         _lease(root)
@@ -30,14 +31,14 @@ def take_lease(root: Path) -> None:
 @contextmanager
 def brief_lease(root: Path) -> Iterator[None]:
     """In place of the process's own, for a worker that lives for weeks and would keep everything from being pruned."""
-    path, descriptor = _new_lease(root)
+    path, file = _new_lease(root)
     try:
         with scoped(_has_brief_lease, True):
             yield
     finally:
         with _gate(root, fcntl.LOCK_SH):
             path.unlink()
-        os.close(descriptor)
+        file.close()
 
 
 def mark_used(root: Path, folder: Path) -> None:
@@ -56,13 +57,10 @@ def in_use_since(root: Path) -> float:
     (root / LOCKS).mkdir(exist_ok=True)
     with holding_users_back(root):
         for path in (root / LOCKS / "leases").glob("*"):
-            with path.open("rb") as file:
-                try:
-                    # Shared: on NFS an exclusive lock needs the right to write, which another user's lease denies.
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    path.unlink()
-                except BlockingIOError:
-                    began.append(path.stat().st_mtime)
+            if is_held(path):
+                began.append(path.stat().st_mtime)
+            else:
+                path.unlink()
     return min(began)
 
 
@@ -74,22 +72,22 @@ def holding_users_back(root: Path) -> Iterator[None]:
 
 
 @cache
-def _lease(root: Path) -> Path:
+def _lease(root: Path) -> tuple[Path, BinaryIO]:
     # Never closed: the operating system does that.
-    return _new_lease(root)[0]
+    return _new_lease(root)
 
 
-def _new_lease(root: Path) -> tuple[Path, int]:
+def _new_lease(root: Path) -> tuple[Path, BinaryIO]:
     path = root / LOCKS / "leases" / uuid.uuid4().hex
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _gate(root, fcntl.LOCK_SH):
-            fcntl.flock(descriptor := os.open(path, os.O_CREAT | os.O_RDWR, 0o666), fcntl.LOCK_EX)
+            path.touch()
+            return path, hold(path)
     except OSError as error:
         raise KilnError(
             f"Cannot write to the store at {root}: {error.strerror}. Put that right, or move LMKILN_STORE."
         ) from None
-    return path, descriptor
 
 
 @contextmanager

@@ -14,10 +14,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
-
 from lmkiln.runtime.atomic_files import replace_text
 from lmkiln.runtime.environment import home_folder
+from lmkiln.runtime.processes import held, is_held
 from lmkiln.runtime.redaction import redacted
 from lmkiln.store.checksums import value_checksum
 from lmkiln.tracking.server import external_tracking_uri
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 CLAIM_FORMAT = 1
-SECONDS_TO_WAIT_QUIETLY = 5
 
 
 @dataclass(frozen=True)
@@ -64,18 +62,17 @@ def claims_folder() -> Path:
     return home_folder() / "claims" / value_checksum(external_tracking_uri())[:12]
 
 
-def lock_of(path: Path) -> FileLock:
-    return FileLock(path.with_suffix(".lock"), thread_local=False)
+def _lock_of(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (lock := path.with_suffix(".lock")).touch()
+    return lock
 
 
 def holding(claim: Claim) -> AbstractContextManager[object]:
     """A second, identical run waits here, so that it neither makes another MLflow run nor ends the first one's."""
-    lock = lock_of(claim.path)
-    try:
-        return lock.acquire(timeout=SECONDS_TO_WAIT_QUIETLY)
-    except Timeout:
+    if is_held(lock := _lock_of(claim.path)):
         log.info("Another process is at work on this same run. Waiting for it.")
-        return lock.acquire()
+    return held(lock)
 
 
 @contextmanager
@@ -108,7 +105,7 @@ def close_abandoned_runs() -> None:
     """Only those of this home: of a process elsewhere, nobody here can know that it is gone."""
     for path in claims_folder().glob("*.json"):
         # Its process lives, or has just ended well, or the power failed while it wrote.
-        with suppress(Timeout, FileNotFoundError, json.JSONDecodeError), lock_of(path).acquire(timeout=0):
+        with suppress(BlockingIOError, FileNotFoundError, json.JSONDecodeError), held(_lock_of(path), wait=False):
             if (fields := json.loads(path.read_bytes()))["format"] == CLAIM_FORMAT:
                 Claim(**fields).tell()
                 path.unlink()

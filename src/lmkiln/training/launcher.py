@@ -19,7 +19,7 @@ from pathlib import Path
 
 from lmkiln.recipe.training import Execution
 from lmkiln.runtime.errors import KilnError
-from lmkiln.runtime.processes import SECONDS_TO_SAVE, owned_environment
+from lmkiln.runtime.processes import OWNER, SECONDS_TO_SAVE, as_owner
 from lmkiln.runtime.progress import progress
 from lmkiln.store.artifact import Counts
 from lmkiln.training.hosts import lost_a_peer
@@ -54,7 +54,7 @@ def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
     # torch takes every core of the host, whatever a container's quota and the other ranks.
     if processes * execution.hosts > 1 or cores != os.cpu_count():
         defaults["OMP_NUM_THREADS"] = str(max(1, cores // processes))
-    inherited = {name: value for name, value in owned_environment().items() if not OF_OTHER_LAUNCHERS.fullmatch(name)}
+    inherited = {name: value for name, value in os.environ.items() if not OF_OTHER_LAUNCHERS.fullmatch(name)}
     return command, defaults | inherited
 
 
@@ -99,6 +99,7 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
     with (
         tempfile.NamedTemporaryFile("w", suffix=".json") as job_file,
         tempfile.TemporaryFile("w+", errors="replace") as output,
+        as_owner() as owner,
     ):
         print(job.model_dump_json(), file=job_file, flush=True)
         command, environment = training_command(job.execution)
@@ -107,7 +108,7 @@ def _run_child(job: Job, listen: Listener) -> dict[str, Event]:
             [*command, job_file.name],
             stdout=subprocess.PIPE,
             stderr=output,
-            env=environment,
+            env=environment | {OWNER: owner},
             text=True,
             start_new_session=True,
         ) as child:

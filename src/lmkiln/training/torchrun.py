@@ -11,7 +11,7 @@ import psutil
 from torch.distributed import TCPStore
 from torch.distributed.run import main as torchrun
 
-from lmkiln.runtime.processes import SECONDS_TO_SAVE, exit_with_owner
+from lmkiln.runtime.processes import OWNER, SECONDS_TO_SAVE, as_owner, exit_with_owner
 from lmkiln.training.hosts import SECONDS_TO_MEET, meeting_point
 from lmkiln.training.job import Events, Job
 
@@ -34,7 +34,8 @@ def main(*arguments: str) -> None:
     place = [f"--nnodes={hosts}", f"--node-rank={index}", f"--master-addr={address}", f"--master-port={store.port}"]
     # torch 2.11 refuses this as an argument. It ignores the variable, and its own 30 seconds are enough.
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(SECONDS_TO_SAVE)
-    torchrun([*place, f"--rdzv-conf=timeout={SECONDS_TO_MEET}", *arguments])
+    with as_owner() as os.environ[OWNER]:
+        torchrun([*place, f"--rdzv-conf=timeout={SECONDS_TO_MEET}", *arguments])
 
 
 def _open_meeting(address: str, port: int) -> TCPStore:

@@ -1,7 +1,9 @@
-"""up, status and down."""
+"""`lmkiln up`, `status` and `down`: Prefect's server, MLflow's, a worker, and the deployments that it runs."""
 
 import logging
 import os
+import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,18 +11,21 @@ from typing import Any
 
 from filelock import FileLock
 
-from lmkiln.orchestration import prefect_server, worker
+from lmkiln.orchestration import prefect_server
+from lmkiln.orchestration.crash_recovery import recover_in_subprocess
 from lmkiln.orchestration.prefect_server import PREFECT
-from lmkiln.orchestration.run_records import settle_lost_runs
-from lmkiln.orchestration.worker import WORKER
 from lmkiln.runtime import addresses
 from lmkiln.runtime.daemons import Service
-from lmkiln.runtime.environment import load_env_file, project_folder, worker_values
+from lmkiln.runtime.environment import home_folder, load_env_file, project_folder, worker_values
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.redaction import without_secrets
 from lmkiln.tracking import server as mlflow_server
 from lmkiln.tracking.server import MLFLOW
 
+WORKER = Service("worker")
+POOL = "lmkiln"
+# Tells the worker that the server is the project's own.
+SOLE_WORKER = "LMKILN_SOLE_WORKER"
 PREFIXES = ("HF_", "AWS_", "MLFLOW_TRACKING_", "MLFLOW_S3_")
 NAMES = ("LMKILN_STORE", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")
 
@@ -53,14 +58,16 @@ def up(prefect_port: int | None = None, mlflow_port: int | None = None) -> list[
     project = require_project()
     load_env_file()
     with _control_lock():
-        _claim_ports(project, prefect_port, mlflow_port)
         started = [service for service in _own_services() if not service.process]
+        # What is left of them: the runs of a worker that was killed may still be saving.
+        _stop(started)
+        _claim_ports(project, prefect_port, mlflow_port)
         try:
             _start(project, started)
         except BaseException:
             _stop(started)
             raise
-    settle_lost_runs(addresses.prefect_api())
+    recover_in_subprocess(addresses.prefect_api())
     if (process := WORKER.process) and (difference := differing_credentials(process.environ())):
         log.warning("%s", difference)
     return started
@@ -138,15 +145,39 @@ def _start(project: Path, services: list[Service]) -> None:
             locks.enter_context(prefect_server.migration_lock())
             prefect_server.start_prefect(project)
         if WORKER in services:
-            # The runs of one that was killed may still be saving.
-            WORKER.stop()
-            worker.start_worker(project)
+            _start_worker(project)
         if PREFECT in _own_services():
             PREFECT.wait_until(lambda: prefect_server.is_healthy(api))
-        WORKER.wait_until(worker.has_started)
-        worker.apply_deployments(project)
+        WORKER.wait_until(lambda: "started!" in WORKER.log.read_text(errors="replace"))
+        apply_deployments(project)
         if MLFLOW in _own_services():
             MLFLOW.wait_until(mlflow_server.is_healthy)
+
+
+def _start_worker(project: Path) -> None:
+    """It creates its pool if there is none."""
+    # Only a schedule's runs wait for its next question. It hears of the others at once.
+    settings = {"PREFECT_WORKER_QUERY_SECONDS": "20", "PREFECT_WORKER_HEARTBEAT_SECONDS": "90"}
+    settings |= {SOLE_WORKER: "" if addresses.prefect_is_external() else "1"}
+    WORKER.start(settings | _prefect_environment(project), project)
+
+
+def apply_deployments(project: Path) -> None:
+    command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", "--all"]
+    done = subprocess.run(
+        command, cwd=project, env=os.environ | _prefect_environment(project), capture_output=True, text=True
+    )
+    if done.returncode:
+        tail = "\n".join((done.stdout + done.stderr).splitlines()[-15:])
+        raise KilnError(f"Prefect refused the deployments of {project / 'prefect.yaml'}:\n{tail}")
+
+
+def _prefect_environment(project: Path) -> dict[str, str]:
+    """For `prefect` commands of ours. On someone else's server they need the user's own credentials."""
+    api = addresses.prefect_api()
+    own = {"PREFECT_API_URL": api} if addresses.prefect_is_external() else prefect_server.client_settings(api)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    return own | {"LMKILN_HOME": str(home_folder()), "PWD": str(project), "PATH": path}
 
 
 def _stop(services: list[Service]) -> list[str]:
