@@ -49,6 +49,10 @@ def attend(
 AttentionInterface.register(OUR_ATTENTION, attend)
 
 
+def get_attention(model: PreTrainedModel) -> str:
+    return model.config._attn_implementation
+
+
 def set_attention(model: PreTrainedModel, name: str) -> None:
     # set_attn_implementation reads the model's source to guess whether it may. The probe finds out by trying.
     model.config._attn_implementation = name
@@ -56,7 +60,7 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
 
 @contextmanager
 def attention(model: PreTrainedModel, name: str) -> Iterator[None]:
-    before = model.config._attn_implementation
+    before = get_attention(model)
     set_attention(model, name)
     try:
         yield

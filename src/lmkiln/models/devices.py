@@ -19,6 +19,10 @@ PEAK_TERAFLOPS = {
 }  # fmt: skip
 
 
+def cpu_bf16_units() -> Literal["amx", "avx512"] | None:
+    return "amx" if torch.cpu._is_amx_tile_supported() else "avx512" if torch.cpu._is_avx512_bf16_supported() else None
+
+
 def choose_device(asked: str = "auto") -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if asked == "auto":
@@ -62,10 +66,7 @@ class Hardware:
         if self.device.type == "cuda":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         # Without units for it, bf16 is slower than fp32.
-        has_units = self.device.type == "cpu" and (
-            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        )
-        return "bf16" if has_units else "fp32"
+        return "bf16" if self.device.type == "cpu" and cpu_bf16_units() else "fp32"
 
     @property
     def peak_flops(self) -> float | None:

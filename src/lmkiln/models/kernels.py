@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
+from lmkiln.models.devices import cpu_bf16_units
+
 # They differ only in that the last two normalize what `x_proj` gives.
 MIXERS = ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer")
 NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
@@ -31,7 +33,7 @@ def quick_fp32(device: torch.device) -> Iterator[None]:
     """
     matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
+    if device.type == "cpu" and cpu_bf16_units() == "avx512":
         matmul.fp32_precision = "bf16"
     try:
         yield

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from lmkiln.data.batching import Examples
 from lmkiln.data.micro_batches import Batch, Layout, Targets
-from lmkiln.models.attention import OUR_ATTENTION, attention, set_attention
+from lmkiln.models.attention import OUR_ATTENTION, attention, get_attention, set_attention
 from lmkiln.models.kernels import use_linear_scan
 
 LOGITS_PER_CHUNK = {"cpu": 2**26, "mps": 2**26, "cuda": 2**29}
@@ -111,7 +111,7 @@ class SummedLoss(torch.nn.Module):
     def __init__(self, model: PreTrainedModel, fast: bool, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.model, self.fast, self.dtype = model, fast, dtype
-        self.own_attention = model.config._attn_implementation
+        self.own_attention = get_attention(model)
         if fast:
             set_attention(model, OUR_ATTENTION)
         else:

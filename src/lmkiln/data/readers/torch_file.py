@@ -148,11 +148,11 @@ def _load(file: IO[bytes], name: str) -> Any:
 
 
 def _numpy_constructors() -> list[Any]:
-    from numpy._core.multiarray import _reconstruct, scalar
-
+    """The two functions are those by which an array and a scalar ask to be rebuilt."""
     functions = [
         (function, f"{module}.multiarray.{function.__name__}")
-        for function in (_reconstruct, scalar)
+        for function in (np.empty(0).__reduce__()[0], np.int8().__reduce__()[0])
+        if callable(function)
         for module in ("numpy.core", "numpy._core")
     ]
     return [np.ndarray, np.dtype, *(getattr(np.dtypes, name) for name in np.dtypes.__all__), *functions]
