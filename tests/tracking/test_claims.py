@@ -14,7 +14,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.tracking.claims import Claim, close_abandoned_runs, ending_as_the_block_does, holding
 from lmkiln.tracking.client import connection
 from lmkiln.tracking.history import recent_runs
-from lmkiln.tracking.runs import DataSet, RunDescription, find_run
+from lmkiln.tracking.runs import DataSet, RunDescription, runs_of
 from tests.hub_stand_in import serving
 
 HOLD = """
@@ -35,7 +35,7 @@ def holder_process(claim):
 
 
 def state(client, name, key="key"):
-    run = find_run(client, name, key)
+    run = runs_of(client, name, key)[-1]
     return run.info.status, run.data.tags.get("mlflow.note.content")
 
 
@@ -45,7 +45,7 @@ def test_failed_killed_and_finished_are_told_apart_in_one_run(client, name, monk
     for error in (KilnError("No hf_0123456789 here.\nMore."), KeyboardInterrupt()):
         claim = Claim(name, "key")
         with pytest.raises(type(error)), holding(claim), ending_as_the_block_does(claim):
-            claim.start(client, RunDescription(tags={"mlflow.note.content": "**Training.**\n\nBody"}))
+            claim.start(client, RunDescription(tags={} if seen else {"mlflow.note.content": "**Training.**\n\nBody"}))
             assert state(client, name)[0] == "RUNNING"
             raise error
         seen.append(state(client, name))

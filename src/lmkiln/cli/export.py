@@ -9,9 +9,7 @@ import typer
 from lmkiln import api
 from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
 
-app = typer.Typer(
-    help="Write a model, or tokenized data, for another program.", no_args_is_help=True
-)
+app = typer.Typer(help="Write a model, or tokenized data, for another program.", no_args_is_help=True)
 
 
 def _flag(name: str, help: str) -> typer.models.OptionInfo:

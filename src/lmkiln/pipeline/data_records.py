@@ -59,7 +59,7 @@ def record_for(client: "MlflowClient", version: "ModelVersion", today: Corpus) -
 
 
 def _stored_holdout(run: "Run") -> HeldOut | None:
-    from lmkiln.tracking.results import EVALUATION_TAG
+    from lmkiln.tracking.runs import EVALUATION_TAG
 
     store = open_store()
     if not (key := run.data.tags.get(EVALUATION_TAG)) or not (manifest := store.manifest("evaluate", key)):

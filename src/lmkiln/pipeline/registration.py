@@ -49,7 +49,7 @@ from lmkiln.tracking.registry import (
     model_folder,
 )
 from lmkiln.tracking.results import log_verdict
-from lmkiln.tracking.runs import find_run
+from lmkiln.tracking.runs import finished_run
 from lmkiln.training.stage import TrainedWeights
 
 
@@ -102,7 +102,7 @@ class Entry:
 
     def _find(self, client: MlflowClient) -> tuple[Run | None, ModelVersion | None, Verdict | None]:
         """A model whose verdict no longer stands is judged again, as a new version."""
-        run = find_run(client, self.spec.name, self.weights.key)
+        run = finished_run(client, self.spec.name, self.weights.key, self.result.evaluation.key)
         version = run and find_version(client, self.spec.name, self.result.model, run.info.run_id)
         verdict = version and verdict_on(client, version)
         if verdict and not verdict_stands(client, version, gate_request(self.spec)):

@@ -80,7 +80,8 @@ def _attempt(context: Context, trial: Trial, data: Prepared, parent: Run) -> Att
         log.warning("This trial failed: %s", row["error"])
         return Attempt(trial, data, context.stages, None, row)
     row |= candidate.evaluated.evaluation.metrics | {"train_seconds": candidate.weights.train_seconds}
-    return Attempt(trial, data, context.stages, candidate, row | adopt(parent, trial.spec.name, candidate.weights.key))
+    row |= adopt(parent, trial.spec.name, candidate.weights.key, candidate.evaluated.evaluation.key)
+    return Attempt(trial, data, context.stages, candidate, row)
 
 
 def _rank(attempts: list[Attempt]) -> tuple[Attempt, Candidate, list[dict[str, Any]]]:

@@ -1,8 +1,10 @@
 """The train and evaluate steps, and the MLflow run that covers both."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lmkiln.data.documents import Documents
@@ -52,51 +54,66 @@ class Evaluated:
 
 
 class TrackedRun(ExitStack):
-    """The MLflow run that `train` opens. It ends as the block does, so it covers the evaluation too."""
+    """The MLflow run that `train` opens. It ends as the block does, so it covers the evaluation too.
+
+    A finished run is a record. Weights that have one get another only if they are evaluated in another way.
+    """
 
     def __init__(self, context: Context, name: str, data_report: str) -> None:
         super().__init__()
         self.context, self.name, self.data_report = context, name, data_report
         self.run: Run | None = None
 
-    def finished_weights(self, key: str) -> TrainedWeights | None:
-        """Claims the run of that key. If it has finished before, it is a record and stays as it is."""
+    def finished_weights(self, key: str, describe: Callable[[], "RunDescription"]) -> TrainedWeights | None:
+        """Claims that key, and gives its weights if a run has finished with them."""
         from lmkiln.tracking.claims import Claim, close_abandoned_runs, holding
-        from lmkiln.tracking.client import connection
-        from lmkiln.tracking.runs import find_run
 
         close_abandoned_runs()
-        self.claim = Claim(self.name, key)
+        self.claim, self.describe = Claim(self.name, key), describe
         self.enter_context(holding(self.claim))
-        with connection() as client:
-            run = find_run(client, self.name, key)
-        if not (run and run.info.status == "FINISHED" and (weights := open_store().find("train", key))):
-            return None
-        self._show(run)
-        return TrainedWeights.of(weights)
+        weights = self._finished() and open_store().find("train", key)
+        return TrainedWeights.of(weights) if weights else None
 
-    def start(self, description: "RunDescription") -> "Run":
+    def recording(self, build: Callable[[Listener], TrainedWeights]) -> TrainedWeights:
         from lmkiln.tracking.claims import ending_as_the_block_does
+        from lmkiln.tracking.client import curves_link
+        from lmkiln.tracking.curves import sending_curves
         from lmkiln.tracking.results import log_start
 
         self.enter_context(ending_as_the_block_does(self.claim))
-        run = log_start(self.claim, description)
-        log.info("Curves: %s", self._show(run))
-        return run
+        self.run = run = log_start(self.claim, self.describe())
+        self._show(run)
+        log.info("Curves: %s", curves_link(run))
+        with sending_curves(run.info.run_id) as listen:
+            weights = build(listen)
+            for event in weights.history if weights.cached else []:
+                listen(event)
+        return weights
 
     def log_results(self, weights: TrainedWeights, result: Evaluated) -> None:
-        if self.run:
-            from lmkiln.tracking.results import log_evaluation
+        if self.context.dry_run:
+            return None
+        from lmkiln.tracking.results import log_evaluation
 
-            log_evaluation(self.name, self.run, weights, result.evaluation, result.base_bits_per_byte)
+        if not self.run and (earlier := self._finished(result.evaluation.key)):
+            self._show(earlier)
+            return
+        if not self.run:
+            self.recording(lambda _: replace(weights, cached=True))
+        log_evaluation(self.name, self.run, weights, result.evaluation, result.base_bits_per_byte)
 
-    def _show(self, run: "Run") -> str:
+    def _finished(self, evaluation: str | None = None) -> "Run | None":
+        from lmkiln.tracking.client import connection
+        from lmkiln.tracking.runs import finished_run
+
+        with connection() as client:
+            return finished_run(client, self.name, self.claim.key, evaluation)
+
+    def _show(self, run: "Run") -> None:
         from lmkiln.tracking.client import run_link
 
-        self.run, link = run, run_link(run)
         if self.context.orchestrator:
-            self.context.orchestrator.show_link(link)
-        return link
+            self.context.orchestrator.show_link(run_link(run))
 
 
 def _build(hashed: TrainingInputs, spec: Recipe, listen: Listener) -> TrainedWeights:
@@ -119,16 +136,12 @@ def _describe_weights(weights: TrainedWeights) -> str:
 def train(
     tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, tracked: TrackedRun
 ) -> TrainedWeights:
-    from lmkiln.tracking.curves import sending_curves
-
     hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec)
-    if weights := tracked.finished_weights(hashed.key):
+    if weights := tracked.finished_weights(
+        hashed.key, partial(_describe_run, spec, inputs, tokenizer, tokens, tracked)
+    ):
         return weights
-    run = tracked.start(_describe_run(spec, inputs, tokenizer, tokens, tracked))
-    with sending_curves(run.info.run_id) as listen:
-        weights = _build(hashed, spec, listen)
-        for event in weights.history if weights.cached else []:
-            listen(event)
+    weights = tracked.recording(partial(_build, hashed, spec))
     forget_checkpoints(hashed.key)
     return weights
 
@@ -142,7 +155,7 @@ def origin_tags(context: Context) -> dict[str, str]:
 def _describe_run(
     spec: Recipe, inputs: Inputs, tokenizer: TokenizerFiles, tokens: TokenFiles, tracked: TrackedRun
 ) -> "RunDescription":
-    from lmkiln.tracking.description import RECIPE_FILE, REPORT_FILE
+    from lmkiln.tracking.review import RECIPE_FILE, REPORT_FILE
     from lmkiln.tracking.runs import DataSet, RunDescription
 
     recipe = redacted_values(spec.model_dump(mode="json", exclude_defaults=True))

@@ -10,10 +10,10 @@ from mlflow.entities import Run
 from lmkiln.runtime.errors import KilnError, did_you_mean
 from lmkiln.tracking.claims import close_abandoned_runs
 from lmkiln.tracking.client import DEFAULT_EXPERIMENT_ID, all_pages, connection, run_link
-from lmkiln.tracking.description import SCORE
 from lmkiln.tracking.promotion import OUTCOME_TAG, OVERRIDE_TAG, VERDICT_TAG
 from lmkiln.tracking.registry import champion_of
 from lmkiln.tracking.results import VERSION_TAG
+from lmkiln.tracking.review import SCORE
 from lmkiln.tracking.runs import KEY_TAG
 from lmkiln.tracking.sweeps import BEST_SCORE, STANDING_TAG
 
@@ -58,7 +58,7 @@ def _fields(run: Run, name: str, champion_version: int | None) -> dict[str, Any]
         "champion": champion_version is not None,
         "outcome": tags.get(OUTCOME_TAG) or tags.get(STANDING_TAG),
         "verdict": tags.get(VERDICT_TAG),
-        "override": tags.get(OVERRIDE_TAG),
+        "override": tags.get(OVERRIDE_TAG) or None,
         "mlflow_run_id": run.info.run_id,
         "mlflow_url": run_link(run),
     }

@@ -12,6 +12,7 @@ from lmkiln.evaluation.comparison import NotComparable
 from lmkiln.evaluation.gate import Finding
 from lmkiln.recipe.schema import Retention
 from lmkiln.store.opening import open_store
+from lmkiln.tracking.description import describe_run, describe_version
 from lmkiln.tracking.lineage import add_baselines
 from lmkiln.tracking.registry import (
     BASELINES,
@@ -23,6 +24,7 @@ from lmkiln.tracking.registry import (
     remove_version,
     versions_of,
 )
+from lmkiln.tracking.review import Headline
 
 OUTCOME_TAG = "lmkiln.outcome"
 VERDICT_TAG = "lmkiln.verdict"
@@ -91,7 +93,7 @@ def promote(client: MlflowClient, chosen: ModelVersion) -> list[int]:
             drop_part(client, chosen, BASELINES)
             _crown(client, chosen, None)
             instead = f", in place of version {champion.version}" if champion else ""
-            _tag(client, chosen, {OVERRIDE_TAG: f"Promoted by hand{instead}."})
+            _override(client, chosen, f"Promoted by hand{instead}")
     return rolled_back
 
 
@@ -126,10 +128,20 @@ def _note_rollbacks(client: MlflowClient, champion: ModelVersion, but: ModelVers
     for version in versions_of(client, champion.name, f"tags.`{CROWNED_TAG}` = 'true'"):
         is_later = int(version.version) > int(champion.version) and not (but and but.version == version.version)
         if is_later and _rollback_tag(version) not in {*marks, _rollback_tag(champion)}:
-            _tag(client, version, {OVERRIDE_TAG: f"{ROLLED_BACK_TO} {champion.version}."})
+            _override(client, version, f"{ROLLED_BACK_TO} {champion.version}")
             client.set_registered_model_tag(champion.name, _rollback_tag(version), str(version.version))
             noted.append(int(version.version))
     return noted
+
+
+def _override(client: MlflowClient, version: ModelVersion, decision: str) -> None:
+    """A person's decision heads the version and its run, with the gate's verdict behind it."""
+    outcome, reason = version.tags.get(OUTCOME_TAG), version.tags.get(VERDICT_TAG, "").partition(" `lmkiln promote ")[0]
+    headline = Headline(decision, f"At the gate, version {version.version} was {outcome}. {reason}" if outcome else "")
+    _tag(client, version, {OVERRIDE_TAG: f"{decision}."})
+    describe_version(client, version, headline)
+    if _has_run(client, version):
+        describe_run(client, version.run_id, headline)
 
 
 def _number(version: ModelVersion | None) -> str:
@@ -164,9 +176,13 @@ def _tag(client: MlflowClient, version: ModelVersion, tags: dict[str, str]) -> N
 
 
 def tag_run_of(client: MlflowClient, version: ModelVersion, tags: dict[str, str]) -> None:
-    """MLflow refuses tags for a run that was deleted, and its version may well live on."""
-    if version.run_id and client.get_run(version.run_id).info.lifecycle_stage == "active":
+    if _has_run(client, version):
         client.log_batch(version.run_id, tags=[RunTag(name, value) for name, value in tags.items()])
+
+
+def _has_run(client: MlflowClient, version: ModelVersion) -> bool:
+    """MLflow refuses tags for a run that was deleted, and its version may well live on."""
+    return bool(version.run_id) and client.get_run(version.run_id).info.lifecycle_stage == "active"
 
 
 def prune_versions(client: MlflowClient, name: str, retention: Retention) -> list[int]:

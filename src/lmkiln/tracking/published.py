@@ -13,8 +13,8 @@ from lmkiln.publishing.release import SCORE_NAMES, Published, Release
 from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.tracking.description import RECIPE_FILE
 from lmkiln.tracking.registry import find_registered, model_folder
+from lmkiln.tracking.review import RECIPE_FILE
 
 PUBLISHED_TAG = "lmkiln.published"
 

@@ -1,40 +1,39 @@
 """A run from its start to its verdict, as MLflow shows it. Each step can be repeated, and then costs nearly nothing."""
 
 import time
-from io import StringIO
 
+from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 from mlflow.entities.model_registry import ModelVersion
 
 from lmkiln.evaluation.stage import Evaluation, read_samples
 from lmkiln.evaluation.summary_text import sample_line
+from lmkiln.runtime.formatting import shortened
+from lmkiln.tracking.changes import Changes
 from lmkiln.tracking.claims import Claim
-from lmkiln.tracking.client import connection
-from lmkiln.tracking.description import BASE_SCORE, PLOT_FILE, write_description
-from lmkiln.tracking.markdown import headline
+from lmkiln.tracking.client import REVIEW_FILE, REVIEW_TAG, connection, unless_missing
+from lmkiln.tracking.description import describe_run, describe_version
+from lmkiln.tracking.promotion import OVERRIDE_TAG
 from lmkiln.tracking.registry import champion_of
-from lmkiln.tracking.runs import RunDescription
-from lmkiln.training.job import Event
+from lmkiln.tracking.review import BASE_SCORE, PLOT_FILE, Headline, loss_plot, write_review
+from lmkiln.tracking.runs import EVALUATION_TAG, KEY_TAG, RunDescription, finished_run
 from lmkiln.training.stage import TrainedWeights
 
-EVALUATION_TAG = "lmkiln.evaluation"
 VERSION_TAG = "lmkiln.version"
+LABEL_TAG = "lmkiln.label"
+NAME_TAG = "mlflow.runName"
 
 
 def log_start(claim: Claim, description: RunDescription) -> Run:
     with connection() as client:
         run = claim.start(client, description)
-        # A run that trains again, since its weights were pruned, is described again too.
-        outdated = {tag: "" for tag in (EVALUATION_TAG, VERSION_TAG) if tag in run.data.tags}
-        write_description(client, run, claim.name, headline("Training"), champion_of(client, claim.name), outdated)
+        _show(client, run, claim.name, Headline("Training"), champion_of(client, claim.name), {})
         return client.get_run(run.info.run_id)
 
 
 def log_evaluation(
     name: str, run: Run, weights: TrainedWeights, evaluation: Evaluation, base_score: float | None
 ) -> None:
-    if run.data.tags.get(EVALUATION_TAG) == evaluation.key:
-        return
     run_id, now = run.info.run_id, int(time.time() * 1000)
     values = evaluation.metrics | {"train_seconds": weights.train_seconds}
     values |= {BASE_SCORE: base_score} if base_score else {}
@@ -47,28 +46,45 @@ def log_evaluation(
         # As metrics, their lone points would fill the page before the curves.
         if conditions := evaluation.conditions:
             client.log_dict(run_id, conditions, "conditions.json")
-        run, champion = client.get_run(run_id), champion_of(client, name)
-        done = {EVALUATION_TAG: evaluation.key} | ({VERSION_TAG: ""} if VERSION_TAG in run.data.tags else {})
-        write_description(client, run, name, headline("Evaluated", "It has not been to the gate."), champion, done)
+        headline = Headline("Evaluated", "It has not been to the gate.")
+        if twin := finished_run(client, name, run.data.tags[KEY_TAG], evaluation.key):
+            headline = Headline("Repeated", f"It gave the very model of {twin.info.run_name}, which stands for both.")
+        _show(
+            client, client.get_run(run_id), name, headline, champion_of(client, name), {EVALUATION_TAG: evaluation.key}
+        )
 
 
 def log_verdict(version: ModelVersion, outcome: str, reason: str, champion: ModelVersion | None) -> None:
+    """A model that meets a later champion gets another version. Its run then changes only its name and headline."""
     with connection() as client:
         run, number = client.get_run(version.run_id), str(version.version)
-        if run.data.tags.get(VERSION_TAG) != number:
-            title, verdict = f"{version.name} v{number}", headline(outcome.title(), reason)
-            write_description(client, run, title, verdict, champion, {VERSION_TAG: number})
+        if (earlier := run.data.tags.get(VERSION_TAG)) == number:
+            return
+        headline, tags = Headline(outcome.title(), reason), {VERSION_TAG: number}
+        describe_version(client, version, headline)
+        if earlier:
+            again = f"{reason} This is version {number}. The same model was judged before as version {earlier}."
+            tags |= {NAME_TAG: run.info.run_name.replace(": ", f", v{number}: ", 1), OVERRIDE_TAG: ""}
+            describe_run(client, run.info.run_id, Headline(headline.state, again), tags)
+        else:
+            _show(client, run, f"{version.name} v{number}", headline, champion, tags)
 
 
-def loss_plot(history: list[Event]) -> str:
-    """As SVG."""
-    from matplotlib.figure import Figure
+def _show(
+    client: MlflowClient, run: Run, title: str, headline: Headline, champion: ModelVersion | None, tags: dict[str, str]
+) -> None:
+    """Writes the review, the description and the name. `tags` arrive last."""
+    is_another = champion and champion.run_id and champion.run_id != run.info.run_id
+    rival = unless_missing(client.get_run, champion.run_id) if champion and is_another else None
+    write_review(client, run, headline, rival, champion.version if champion else "")
+    if REVIEW_TAG not in run.data.tags:
+        client.set_tag(run.info.run_id, REVIEW_TAG, REVIEW_FILE)
+    label = run.data.tags.get(LABEL_TAG) or (Changes(rival, run).in_a_few_words() if rival else _own_words(run))
+    describe_run(client, run.info.run_id, headline, tags | {NAME_TAG: shortened(f"{title}: {label}", 200)})
 
-    figure, svg = Figure(figsize=(6.4, 2.6), layout="constrained"), StringIO()
-    axes = figure.add_subplot(xlabel="step", ylabel="loss")
-    for name, label, style in (("loss", "training", "-"), ("interim_holdout_loss", "held out", "o-")):
-        points = [event for event in history if event["kind"] == "point" and name in event["values"]]
-        axes.plot([each["step"] for each in points], [each["values"][name] for each in points], style, label=label)
-    axes.legend(loc="upper right")
-    figure.savefig(svg, format="svg")
-    return svg.getvalue()
+
+def _own_words(run: Run) -> str:
+    """With no champion to differ from."""
+    base = run.data.params.get("model.pretrained", "").rstrip("/").rpartition("/")[2] or "scratch"
+    names = [found.dataset.name for found in run.inputs.dataset_inputs if found.tags[0].value == "training"]
+    return " on ".join([f"from {base}", *names[:1]])

@@ -1,4 +1,8 @@
-"""One training key is one MLflow run, found by its tag."""
+"""MLflow runs, found by their training key.
+
+A run is continued until it finishes, and is then a record. If its weights are evaluated in another way, or trained
+again after they were pruned, that is a new run with the same key.
+"""
 
 import json
 import platform
@@ -19,11 +23,13 @@ from lmkiln.runtime.environment import project_folder
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import shortened
 from lmkiln.store.checksums import value_checksum
-from lmkiln.tracking.client import find_experiment, require_mlflow_3
-from lmkiln.tracking.markdown import NOTE_TAG, headline, with_headline
+from lmkiln.tracking.client import SWEEP_TAG, find_experiment, require_mlflow_3
+from lmkiln.tracking.description import describe_run
+from lmkiln.tracking.review import Headline
 from lmkiln.tracking.server import artifact_root, external_tracking_uri
 
 KEY_TAG = "lmkiln.training_key"
+EVALUATION_TAG = "lmkiln.evaluation"
 HOLDER_TAG = "lmkiln.holder"
 
 LIBRARIES = ("lmkiln", "torch", "transformers", "tokenizers", "accelerate", "prefect", "mlflow")
@@ -45,20 +51,27 @@ class RunDescription:
     data_sets: list[DataSet] = field(default_factory=list)
 
 
-def find_run(client: MlflowClient, name: str, key: str) -> Run | None:
-    if not (experiment := find_experiment(client, name)):
-        return None
-    return next(
-        iter(client.search_runs([experiment.experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)), None
-    )
+def runs_of(client: MlflowClient, name: str, key: str) -> list[Run]:
+    """Oldest first."""
+    experiment = find_experiment(client, name)
+    return client.search_runs([experiment.experiment_id], f"tags.`{KEY_TAG}` = '{key}'")[::-1] if experiment else []
+
+
+def finished_run(client: MlflowClient, name: str, key: str, evaluation: str | None = None) -> Run | None:
+    """The first that has these weights, and that evaluation of them if one is named."""
+    finished = (run for run in runs_of(client, name, key) if run.info.status == "FINISHED")
+    return next((run for run in finished if evaluation in (None, run.data.tags.get(EVALUATION_TAG))), None)
 
 
 def start_run(client: MlflowClient, name: str, key: str, holder: str, description: RunDescription) -> Run:
-    """A new run, or the one that an earlier attempt left."""
+    """A new run, or the one that an earlier attempt left. A sweep has one run, since its trials are the records."""
     tags, experiment_id = {KEY_TAG: key, HOLDER_TAG: holder}, _experiment_id(client, name)
     if external_tracking_uri():
         require_mlflow_3(client, experiment_id)
-    if run := find_run(client, name, key):
+    open_runs = (
+        run for run in runs_of(client, name, key) if run.info.status != "FINISHED" or SWEEP_TAG in run.data.tags
+    )
+    if run := next(open_runs, None):
         set_tags(client, run.info.run_id, tags)
         client.update_run(run.info.run_id, "RUNNING")
     else:
@@ -74,13 +87,11 @@ def start_run(client: MlflowClient, name: str, key: str, holder: str, descriptio
 
 def end_run(client: MlflowClient, name: str, key: str, holder: str, status: str, cause: str) -> None:
     """Unless another process has taken the run over since."""
-    run = find_run(client, name, key)
-    if not run or run.data.tags.get(HOLDER_TAG) != holder:
-        return
-    if status != "FINISHED":
-        note = with_headline(run.data.tags.get(NOTE_TAG, ""), headline(status.title(), cause))
-        set_tags(client, run.info.run_id, {NOTE_TAG: note})
-    client.set_terminated(run.info.run_id, status)
+    for run in runs_of(client, name, key):
+        if run.data.tags.get(HOLDER_TAG) == holder:
+            client.set_terminated(run.info.run_id, status)
+            if status != "FINISHED":
+                describe_run(client, run.info.run_id, Headline(status.title(), cause))
 
 
 def set_tags(client: MlflowClient, run_id: str, tags: dict[str, str]) -> None:

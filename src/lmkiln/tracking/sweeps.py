@@ -13,10 +13,10 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import shortened
 from lmkiln.tracking.claims import Claim, close_abandoned_runs, ending_as_the_block_does, holding
 from lmkiln.tracking.client import SWEEP_TAG, connection, run_link
-from lmkiln.tracking.description import LABEL_TAG, SCORE
-from lmkiln.tracking.markdown import BODY_CHARACTERS, NOTE_TAG, as_text, headline, table, whole_lines, with_headline
-from lmkiln.tracking.results import VERSION_TAG
-from lmkiln.tracking.runs import RunDescription, find_run, set_tags
+from lmkiln.tracking.description import as_text, describe_run, table
+from lmkiln.tracking.results import LABEL_TAG, VERSION_TAG
+from lmkiln.tracking.review import SCORE, Headline
+from lmkiln.tracking.runs import RunDescription, finished_run, set_tags
 
 STANDING_TAG = "lmkiln.standing"
 BEST_SCORE = f"best_{SCORE}"
@@ -30,12 +30,12 @@ def sweep_run(name: str, key: str, grid: dict[str, Any], tags: dict[str, str]) -
     claim = Claim(name, key)
     tags = tags | {
         MLFLOW_RUN_NAME: shortened(f"{name}: sweep of {', '.join(grid)}", 200),
-        NOTE_TAG: headline("Training"),
         SWEEP_TAG: "true",
     }
     with holding(claim), ending_as_the_block_does(claim):
         with connection() as client:
             run = claim.start(client, RunDescription({"grid": grid}, tags))
+            describe_run(client, run.info.run_id, Headline("Training"))
         yield run
 
 
@@ -43,10 +43,10 @@ def child_tags(sweep: Run, label: str) -> dict[str, str]:
     return {MLFLOW_PARENT_RUN_ID: sweep.info.run_id, LABEL_TAG: shortened(label, 200)}
 
 
-def adopt(sweep: Run, name: str, key: str) -> dict[str, str]:
+def adopt(sweep: Run, name: str, key: str, evaluation: str) -> dict[str, str]:
     """A run from before the sweep becomes its child too, unless another sweep has it. Says where the run is."""
     with connection() as client:
-        if not (run := find_run(client, name, key)):
+        if not (run := finished_run(client, name, key, evaluation)):
             raise KilnError("The MLflow run was deleted while the sweep ran. The same command records it again.")
         if MLFLOW_PARENT_RUN_ID not in run.data.tags:
             set_tags(client, run.info.run_id, {MLFLOW_PARENT_RUN_ID: sweep.info.run_id})
@@ -57,12 +57,11 @@ def log_ranking(sweep: Run, rows: list[Row], outcome: str, reason: str) -> None:
     """The best comes first, and the outcome is its."""
     best, count = rows[0], len(rows)
     ranking = table(["Rank", "Settings", "Bits per byte"], map(_cells, rows))
-    winner = headline(outcome.title(), f"The best of {count} is {best['label']}. {reason}")
-    tags = {NOTE_TAG: f"{winner}\n\n{whole_lines(ranking, BODY_CHARACTERS)}", STANDING_TAG: f"sweep of {count}"}
+    winner = Headline(outcome.title(), f"The best of {count} is {best['label']}. {reason}")
     with connection() as client:
         if sweep.data.metrics.get(BEST_SCORE) != best[SCORE]:
             client.log_batch(sweep.info.run_id, [Metric(BEST_SCORE, best[SCORE], int(time.time() * 1000), 0)])
-        set_tags(client, sweep.info.run_id, tags)
+        describe_run(client, sweep.info.run_id, winner, {STANDING_TAG: f"sweep of {count}"}, ranking)
         client.log_dict(sweep.info.run_id, {"trials": rows}, "ranking.json")
         for row in rows[1:]:
             if row["mlflow_run_id"]:
@@ -71,9 +70,9 @@ def log_ranking(sweep: Run, rows: list[Row], outcome: str, reason: str) -> None:
 
 def _mark_loser(client: MlflowClient, run_id: str, standing: str) -> None:
     """One that has been to the gate keeps its verdict."""
-    if not (tags := client.get_run(run_id).data.tags).get(VERSION_TAG):
-        loser = headline(standing.capitalize(), "Only the best of a sweep goes to the gate.")
-        set_tags(client, run_id, {NOTE_TAG: with_headline(tags.get(NOTE_TAG, ""), loser), STANDING_TAG: standing})
+    if not client.get_run(run_id).data.tags.get(VERSION_TAG):
+        loser = Headline(standing.capitalize(), "Only the best of a sweep goes to the gate.")
+        describe_run(client, run_id, loser, {STANDING_TAG: standing})
 
 
 def _cells(row: Row) -> list[str]:
