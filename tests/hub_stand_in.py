@@ -35,7 +35,7 @@ class HubStandIn:
         # For paths that hold a key: the headers of a 429 that is answered once.
         self.throttled = {}
         self.serves_xet, self.xet_files = False, {}
-        self.requests = []
+        self.requests, self.sent = [], []
 
     @property
     def environment(self):
@@ -254,11 +254,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.hub.requests.append((self.command, url.path))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         status, headers, body = self.server.hub.answer(url, sent, token)
+        if status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            headers |= {"Content-Range": f"bytes {asked[1]}-{asked[2]}/{len(body)}"}
+            status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.hub.sent.append(len(body))
             self.wfile.write(body)
 
     do_HEAD = do_POST = do_PUT = do_GET

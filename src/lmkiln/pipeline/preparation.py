@@ -24,6 +24,7 @@ from lmkiln.sources.resolving import resolve_source
 from lmkiln.sources.source import Source
 from lmkiln.store.stage import Unhashed
 from lmkiln.tokenizer.stages import TokenizerFiles, imported_tokenizer, summarize_tokenizer, trained_tokenizer
+from lmkiln.training.data_budget import usable_bytes
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Inputs:
 @step("download", lambda inputs: f"{counted(len(inputs.data.files), 'file')}, {decimal(inputs.data.size)}")
 def download(spec: Recipe) -> Inputs:
     data, model = spec.data, spec.model
-    source = resolve_source(data.part(Origin))
+    source = resolve_source(data.part(Origin), partial(usable_bytes, spec))
     holdout = resolve_source(_holdout_origin(data, own)) if (own := data.holdout.source) else None
     # A model and its own tokenizer are resolved once, and so to one commit.
     resolve = cache(resolve_repo)

@@ -2,10 +2,11 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from lmkiln.recipe.section import Section
 from lmkiln.runtime.errors import did_you_mean
@@ -13,6 +14,12 @@ from lmkiln.runtime.errors import did_you_mean
 CLEANER_NAMES = ("ftfy", "wikitext", "collapse_whitespace", "strip_final_period")
 # Larger documents are read in pieces, and their length is not known while they are cleaned.
 MAX_LENGTH_BOUND = 1_000_000
+
+
+def _size(text: str) -> int:
+    """0 unless it is a number and a unit of bytes. A bare 200M could as well mean tokens."""
+    is_size = re.fullmatch(r"(?i)\d{1,15}(\.\d+)? ?([kmgtp]i?)?b", text)
+    return int(TypeAdapter(ByteSize).validate_python(text)) if is_size else 0
 
 
 class Unpacking(Section):
@@ -33,6 +40,19 @@ class Origin(Unpacking):
     """The split of a Hub data set, or of a folder written by `save_to_disk`. By default train."""
     format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "pt"] | None = None
     """How every file is read, whatever its name. By default each file's suffix decides."""
+    limit: str | None = None
+    """Fetch and read only this much of the source, as its files are stored, such as 200MB or 1.5GB."""
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _is_a_size(cls, limit: object) -> object:
+        if limit is not None and not _size(str(limit)):
+            raise ValueError("Give a size with its unit, such as 500kB, 200MB or 1.5GB.")
+        return limit
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return _size(self.limit) if self.limit else None
 
 
 class Reading(Unpacking):

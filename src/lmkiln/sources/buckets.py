@@ -1,6 +1,6 @@
 """s3://, and any other fsspec file system that is installed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from glob import has_magic
@@ -16,15 +16,26 @@ from lmkiln.sources.downloads import (
     Interrupted,
     RemoteFile,
     download_file,
+    missing_bytes,
     retrying,
     transfer_all,
 )
-from lmkiln.sources.source import Found, SourceUnavailable, fixed_folder, matching, require_readable, select_readable
+from lmkiln.sources.source import (
+    Fetched,
+    FileInfo,
+    Found,
+    SourceUnavailable,
+    chunks_between,
+    fixed_folder,
+    matching,
+    require_readable,
+    select_readable,
+)
 from lmkiln.store.checksums import value_checksum
 from lmkiln.store.disk_space import lack_of_room
+from lmkiln.store.opening import open_store
 from lmkiln.store.s3 import PLAIN_S3, http_status, is_passing, list_objects
 
-CHUNK_BYTES = 16 << 20
 # Attempts are counted in one place, `retrying`, so that a dead endpoint fails in seconds.
 S3_OPTIONS = {
     "config_kwargs": {"connect_timeout": 2, "read_timeout": 30, "retries": {"total_max_attempts": 1}, **PLAIN_S3}
@@ -45,12 +56,21 @@ def find_in_bucket(url: str, origin: Origin) -> Found:
     else:
         root = fixed_folder(path) if has_magic(path) else path
         names, others = select_readable((key.removeprefix(f"{root}/") for key in listing), origin)
-    scheme, details = label.partition("://")[0], [listing[f"{root}/{name}"] for name in names]
-    remotes = [_remote(system, f"{scheme}://{detail['name']}", detail) for detail in details]
-    download = partial(download_file, origin.sha256 if len(remotes) == 1 else None)
-    artifacts = transfer_all(remotes, download, sum(detail["size"] for detail in details))
-    files = {name: artifact.path / FILE_NAME for name, artifact in zip(names, artifacts, strict=True)}
-    return Found(files, artifacts=artifacts, passed_over=others)
+    scheme, sha256 = label.partition("://")[0], origin.sha256 if len(names) == 1 else None
+    details = {name: listing[f"{root}/{name}"] for name in names}
+    remotes = {name: _remote(system, f"{scheme}://{detail['name']}", detail) for name, detail in details.items()}
+
+    def info(name: str) -> FileInfo:
+        remote, size = remotes[name], details[name]["size"]
+        read_range = partial(_read_range, system, remote.label, details[name])
+        return FileInfo(remote.label, remote.version, size, read_range, missing_bytes(sha256, remote, size))
+
+    def fetch(chosen: Sequence[str]) -> Fetched:
+        total = sum(details[name]["size"] for name in chosen)
+        artifacts = transfer_all([remotes[name] for name in chosen], partial(download_file, sha256), total)
+        return Fetched({name: each.path / FILE_NAME for name, each in zip(chosen, artifacts, strict=True)}, artifacts)
+
+    return Found(names, info, fetch, open_store().root, passed_over=others)
 
 
 def _open_file_system(url: str) -> tuple[Any, str]:
@@ -95,19 +115,19 @@ def _remote(system: Any, label: str, detail: dict[str, Any]) -> RemoteFile:
     version = tag and value_checksum([tag, detail["size"]])
 
     def append_to(file: BinaryIO, advance: Advance) -> None:
-        with (
-            _explaining_failures(label, was_reached=True),
-            system.open(detail["name"], "rb", cache_type="none") as remote,
-        ):
-            if detail.get("ETag") and remote.details.get("ETag") != detail["ETag"]:
-                raise SourceUnavailable(f"{label} changed during the download. Run again.")
-            if not version:
-                file.truncate(file.seek(0))
-            remote.seek(file.tell())
-            while chunk := remote.read(CHUNK_BYTES):
-                advance(file.write(chunk))
+        if not version:
+            file.truncate(file.seek(0))
+        for chunk in _read_range(system, label, detail, file.tell(), None):
+            advance(file.write(chunk))
 
     return RemoteFile(label, version, append_to)
+
+
+def _read_range(system: Any, label: str, detail: dict[str, Any], start: int, stop: int | None) -> Iterator[bytes]:
+    with _explaining_failures(label, was_reached=True), system.open(detail["name"], "rb", cache_type="none") as remote:
+        if detail.get("ETag") and remote.details.get("ETag") != detail["ETag"]:
+            raise SourceUnavailable(f"{label} changed during the download. Run again.")
+        yield from chunks_between(remote, start, stop)
 
 
 @contextmanager

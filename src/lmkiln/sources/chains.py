@@ -38,7 +38,7 @@ def find_members(link: str, archive: SourceFile, origin: Origin) -> Found:
     artifact = _extract(archive, link, origin.format, Unhashed(origin))
     names, others = json.loads((artifact.path / "names").read_bytes())
     files = {name: artifact.path / str(number) for number, name in enumerate(names)}
-    return Found(files, artifacts=[artifact], passed_over=others)
+    return Found.on_disk(files, artifacts=[artifact], passed_over=others)
 
 
 @stage("extract", version=2)

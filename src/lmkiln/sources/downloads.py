@@ -1,8 +1,9 @@
 """A remote file as an artifact. An interrupted download goes on where it stopped, also in a later run."""
 
 import random
+import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO, TypeVar
 
+from rich.filesize import decimal
+
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.progress import progress
 from lmkiln.sources.source import SourceUnavailable
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.checksums import read_checksum, value_checksum
+from lmkiln.store.disk_space import DiskFull
+from lmkiln.store.folder import UNFINISHED
 from lmkiln.store.opening import open_store
 from lmkiln.store.stage import Unhashed, WouldBuild, is_dry_run, stage
 
@@ -66,6 +71,10 @@ class Interrupted(Exception):
     """A failure that another attempt may not meet: a cut connection, throttling, a server error."""
 
 
+class NoRanges(Exception):
+    """The server sends only whole files."""
+
+
 class Busy(Interrupted):
     """The server answered, with 408, 429 or 5xx."""
 
@@ -86,15 +95,48 @@ class RemoteFile:
 
 def download_file(sha256: str | None, remote: RemoteFile, advance: Advance) -> Artifact:
     if sha256 or remote.version:
-        # A path can hold a token too, so the manifest gets only its checksum.
-        url = value_checksum(remote.label)
-        identity = {"sha256": sha256.lower()} if sha256 else {"url": url, "version": remote.version}
-        return _stored(identity, Unhashed(lambda target: _fetch(remote, sha256, advance, target)))
+        return _stored(_identity(sha256, remote), Unhashed(lambda target: _fetch(remote, sha256, advance, target)))
     if is_dry_run():
         raise WouldBuild(f"{remote.label} has no ETag, so only a download can tell whether it changed")
     with open_store().scratch() as scratch:
         _fetch(remote, None, advance, copy := scratch / FILE_NAME)
         return _stored({"sha256": read_checksum(copy)}, Unhashed(copy.rename))
+
+
+def missing_bytes(sha256: str | None, remote: RemoteFile, size: int) -> int:
+    root = open_store().root
+    if (root / _stored.name / _stored.key(_identity(sha256, remote))).exists():
+        return 0
+    partial = root / UNFINISHED / _partial_key(sha256, remote) / FILE_NAME
+    return max(size - (partial.stat().st_size if partial.exists() else 0), 0)
+
+
+def require_room(downloads: Iterable[tuple[Path, int]], way_out: str = "") -> None:
+    """Each download is a folder and its bytes. Those that go to one disk count together."""
+    disks: dict[int, tuple[Path, int]] = {}
+    for folder, size in downloads:
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        disk = existing.stat().st_dev
+        disks[disk] = existing, size + (disks[disk][1] if disk in disks else 0)
+    for folder, size in disks.values():
+        if size > (free := shutil.disk_usage(folder).free):
+            raise DiskFull(
+                f"The download needs {decimal(size)}, but the disk of {folder} has only {decimal(free)} free.\n"
+                "Free some space (`lmkiln cache prune` shows what the store can spare), or move LMKILN_STORE, or "
+                f"HF_HOME for the Hub's files.{way_out}"
+            )
+
+
+def bytes_from(
+    start: int, stop: int, status: int, headers: Mapping[str, str], body: Iterable[bytes]
+) -> Iterator[bytes]:
+    """The answer to a request for a range. A server that knows none sends the whole file, which has its start."""
+    if start and not (status == 206 and headers.get("Content-Range", "").startswith(f"bytes {start}-")):
+        raise NoRanges
+    for chunk in body:
+        yield chunk[: stop - start]
+        if (start := start + len(chunk)) >= stop:
+            return
 
 
 def find_download(sha256: str) -> Artifact | None:
@@ -145,9 +187,17 @@ def _stored(file: dict[str, str], fetch: Unhashed[Callable[[Path], object]], *, 
     return {}
 
 
+def _identity(sha256: str | None, remote: RemoteFile) -> dict[str, str | None]:
+    # A path can hold a token too, so the manifest gets only its checksum.
+    return {"sha256": sha256.lower()} if sha256 else {"url": value_checksum(remote.label), "version": remote.version}
+
+
+def _partial_key(sha256: str | None, remote: RemoteFile) -> str:
+    return value_checksum([remote.label, remote.version, sha256])[:32]
+
+
 def _fetch(remote: RemoteFile, sha256: str | None, advance: Advance, target: Path) -> None:
-    store, key = open_store(), value_checksum([remote.label, remote.version, sha256])[:32]
-    with store.unfinished(key) as folder:
+    with open_store().unfinished(_partial_key(sha256, remote)) as folder:
         partial = folder / FILE_NAME
         with partial.open("ab") as file:
             advance(file.tell())

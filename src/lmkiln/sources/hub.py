@@ -15,8 +15,8 @@ from lmkiln.runtime.errors import root_cause
 from lmkiln.runtime.formatting import spoken_duration
 from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources import downloads
-from lmkiln.sources.downloads import Advance, transfer_all
-from lmkiln.sources.source import SourceUnavailable
+from lmkiln.sources.downloads import Advance, Busy, Interrupted, bytes_from, require_room, transfer_all
+from lmkiln.sources.source import Fetched, FileInfo, Found, SourceUnavailable, read_range
 from lmkiln.store.s3 import is_passing
 from lmkiln.store.stage import WouldBuild, is_dry_run
 
@@ -107,10 +107,48 @@ class Snapshot:
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             if is_dry_run():
                 raise WouldBuild(f"{missing[0]} of {self.repo} at {self.commit[:12]} is not downloaded")
-            transfer_all(missing, self._download, sum(self.sizes.get(name, 0) for name in missing), _abort_xet)
+            require_room([(self.folder, size := sum(self.sizes.get(name, 0) for name in missing))])
+            transfer_all(missing, self._download, size, _abort_xet)
         if names:
             HubCache(self.repo, self.repo_type).remember(self.revision, self.commit, self.sizes)
         return self.folder
+
+    def found(self, names: list[str], **rest: Any) -> Found:
+        def fetch(chosen: Sequence[str]) -> Fetched:
+            folder = self.fetch(chosen)
+            return Fetched({name: folder / name for name in chosen})
+
+        return Found(names, self._info, fetch, self.folder, **rest)
+
+    def _info(self, name: str) -> FileInfo:
+        address, size, path = (
+            f"hf://{self.repo_type}s/{self.repo}@{self.commit}/{name}",
+            self.sizes[name],
+            self.folder / name,
+        )
+        if path.is_file():
+            return FileInfo(address, self.commit, size, partial(read_range, path))
+        return FileInfo(address, self.commit, size, partial(self._read_range, name), missing=size)
+
+    def _read_range(self, name: str, start: int, stop: int) -> Iterator[bytes]:
+        """The client's download knows only whole files."""
+        import httpx2
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        url = hf_hub_url(self.repo, name, repo_type=self.repo_type, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with explaining_failures(self.repo, self.revision):
+            try:
+                with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+                    if is_passing(response.status_code):
+                        raise Busy(f"the Hub answered {response.status_code}", _asked_wait(response))
+                    hf_raise_for_status(response)
+                    yield from bytes_from(
+                        start, stop, response.status_code, response.headers, response.iter_bytes(1 << 18)
+                    )
+            except httpx2.TransportError as error:
+                raise Interrupted(root_cause(error)) from error
 
     def _download(self, name: str, advance: Advance) -> None:
         from huggingface_hub import hf_hub_download

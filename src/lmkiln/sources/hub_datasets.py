@@ -32,19 +32,24 @@ HUB_URL = re.compile(
 
 def narrow_to_saved_split(found: Found, split: str | None) -> Found:
     """Of each saved data set among the files, keep only the tables of one split."""
-    files, notes, heeded = found.files, list(found.notes), found.heeded
-    for folder in _folders_with("dataset_dict.json", files):
-        splits = _field(files[f"{folder}dataset_dict.json"], "splits")
+    names, notes, heeded = found.names, list(found.notes), found.heeded
+
+    def field(name: str, key: str) -> Any:
+        return _field(found.fetch([name]).files[name], key)
+
+    for folder in _folders_with("dataset_dict.json", names):
         heeded |= {"split"}
-        chosen = choose_split(folder or "The saved data set", splits, split, notes)
-        files = {n: path for n, path in files.items() if not n.startswith(folder) or n.startswith(f"{folder}{chosen}/")}
-    for folder in _folders_with("dataset_info.json", files):
-        if state := files.get(f"{folder}state.json"):
-            tables = [folder + table["filename"] for table in _field(state, "_data_files")]
-            if missing := [name for name in tables if name not in files]:
+        chosen = choose_split(
+            folder or "The saved data set", field(f"{folder}dataset_dict.json", "splits"), split, notes
+        )
+        names = [name for name in names if not name.startswith(folder) or name.startswith(f"{folder}{chosen}/")]
+    for folder in _folders_with("dataset_info.json", names):
+        if (state := f"{folder}state.json") in names:
+            tables = [folder + table["filename"] for table in field(state, "_data_files")]
+            if missing := [name for name in tables if name not in names]:
                 raise KilnError(f"The saved data set lacks {listed(missing)}. Copy or save it again.")
-            files = {name: path for name, path in files.items() if not name.startswith(folder) or name in tables}
-    return replace(found, files=files, notes=notes, heeded=heeded)
+            names = [name for name in names if not name.startswith(folder) or name in tables]
+    return replace(found, names=names, notes=notes, heeded=heeded)
 
 
 def choose_split(dataset: str, splits: list[str], wanted: str | None, notes: list[str]) -> str:
@@ -56,8 +61,8 @@ def choose_split(dataset: str, splits: list[str], wanted: str | None, notes: lis
     return chosen
 
 
-def _folders_with(file_name: str, files: dict[str, Path]) -> list[str]:
-    return [name.removesuffix(file_name) for name in files if name.rpartition("/")[2] == file_name]
+def _folders_with(file_name: str, names: list[str]) -> list[str]:
+    return [name.removesuffix(file_name) for name in names if name.rpartition("/")[2] == file_name]
 
 
 def _field(path: Path, name: str) -> Any:
@@ -72,9 +77,8 @@ def find_hub_dataset(snapshot: Snapshot, origin: Origin, notes: list[str]) -> Fo
     if others := [name for name in layout["configs"] if name != layout["config"]]:
         notes.append(f"{snapshot.repo}: read the config {layout['config']}, and not {listed(others)}.")
     names = layout["splits"][choose_split(snapshot.repo, list(layout["splits"]), origin.split, notes)]
-    folder = snapshot.fetch(names)
-    files, heeded = {name: folder / name for name in names}, frozenset({"revision", "config", "split"})
-    return Found(files, notes, forced_format=layout["format"], heeded=heeded)
+    heeded = frozenset({"revision", "config", "split"})
+    return snapshot.found(list(dict.fromkeys(names)), notes=notes, forced_format=layout["format"], heeded=heeded)
 
 
 @stage("dataset-layout", version=1)
@@ -135,8 +139,7 @@ def find_on_hub(location: str, origin: Origin) -> Found:
     if url["type"] == "dataset" and not url["path"]:
         return find_hub_dataset(snapshot, origin, notes)
     names, others = _select(snapshot, url["path"] or "", origin)
-    folder = snapshot.fetch(names)
-    return Found({name: folder / name for name in names}, notes, passed_over=others, heeded=frozenset({"revision"}))
+    return snapshot.found(names, notes=notes, passed_over=others, heeded=frozenset({"revision"}))
 
 
 def _select(snapshot: Snapshot, pattern: str, origin: Origin) -> tuple[list[str], list[str]]:

@@ -28,7 +28,7 @@ def find_local(location: str, origin: Origin) -> Found:
     path = Path(location.removeprefix("file://")).expanduser().absolute()
     if path.is_file():
         require_readable(path.name, origin)
-        return Found({path.name: path.parent.resolve() / path.name})
+        return Found.on_disk({path.name: path.parent.resolve() / path.name})
     if path.is_dir():
         paths = dict(_walk(path))
     elif path.exists():
@@ -40,7 +40,7 @@ def find_local(location: str, origin: Origin) -> Found:
     files = _each_once({name: paths[name] for name in readable})
     passed_over = {"the project's own files": sorted(own), "other names of files": sorted(set(readable) - set(files))}
     notes = [f"Passed over {what}: {listed(names)}." for what, names in passed_over.items() if names]
-    return Found(files, notes, passed_over=others)
+    return Found.on_disk(files, notes=notes, passed_over=others)
 
 
 def files_under(folder: Path) -> list[str]:

@@ -1,12 +1,13 @@
 """Data from anywhere, as local files known by their bytes, and what a file's name says about how to read it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from glob import has_magic
 from pathlib import Path
 from posixpath import splitext
+from typing import IO, Any, Self
 
 from lmkiln.recipe.data import Origin
 from lmkiln.runtime.errors import KilnError
@@ -36,6 +37,8 @@ ARCHIVES = ("zip", "tar")
 # Under fsspec's names for them.
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
 TAR_SHORTHANDS = {".tgz": "gzip", ".tzst": "zstd", ".txz": "xz", ".tbz2": "bz2"}
+GZIP_MARK = b"\x1f\x8b\x08"
+CHUNK_BYTES = 16 << 20
 SCHEMA_FILE = "recipe.schema.json"
 # What `lmkiln init` writes beside the schema.
 PROJECT_FILES = ("prefect.yaml", "prefect.toml", "recipe.yaml")
@@ -109,16 +112,63 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Found:
-    """What one location yielded: local files under the names that the user knows them by, in reading order."""
+class FileInfo:
+    """What is known of a file without fetching it."""
 
+    address: str
+    """Without login and query."""
+    version: str | None
+    """Changes whenever the bytes do. None if the server gives no way to tell."""
+    size: int | None
+    read_range: Callable[[int, int], Iterator[bytes]]
+    missing: int = 0
+    """How many of its bytes are still to be downloaded."""
+
+
+@dataclass(frozen=True)
+class Fetched:
     files: dict[str, Path]
+    artifacts: list[Artifact] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Found:
+    """What one location holds: files under the names that the user knows them by, in reading order."""
+
+    names: list[str]
+    info: Callable[[str], FileInfo]
+    fetch: Callable[[Sequence[str]], Fetched]
+    downloads_to: Path | None = None
     notes: list[str] = field(default_factory=list)
     artifacts: list[Artifact] = field(default_factory=list)
+    """Those that it took to find the files."""
     passed_over: list[str] = field(default_factory=list)
     forced_format: str | None = None
     heeded: frozenset[str] = frozenset()
     """Which of the settings revision, config and split had a meaning here."""
+    shown: Callable[[str], str] = str
+    """A name as it may appear in reports."""
+
+    @classmethod
+    def on_disk(cls, files: dict[str, Path], **rest: Any) -> Self:
+        def info(name: str) -> FileInfo:
+            path, stat = files[name], files[name].stat()
+            return FileInfo(
+                str(path), f"{stat.st_mtime_ns} {stat.st_ctime_ns}", stat.st_size, partial(read_range, path)
+            )
+
+        return cls(list(files), info, lambda names: Fetched({name: files[name] for name in names}), **rest)
+
+
+def read_range(path: Path, start: int, stop: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from chunks_between(file, start, stop)
+
+
+def chunks_between(file: IO[bytes], start: int, stop: int | None) -> Iterator[bytes]:
+    file.seek(start)
+    while chunk := file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - file.tell())):
+        yield chunk
 
 
 def select_readable(names: Iterable[str], origin: Origin) -> tuple[list[str], list[str]]:

@@ -73,12 +73,11 @@ def _caption(draw: random.Random, subject: str, similarity: str, aesthetics: str
 
 
 def find_builtin(location: str, origin: Origin) -> Found:
-
     if location != CAPTIONS:
         raise KilnError(f"{location} is not built in. The one built-in source is {CAPTIONS}.")
     artifact = _write_captions(SYNTHETIC_VERSION)
     note = f"{CAPTIONS} is synthetic: generated captions and scores, which describe no real image."
-    return Found({FILE_NAME: artifact.path / FILE_NAME}, [note], [artifact])
+    return Found.on_disk({FILE_NAME: artifact.path / FILE_NAME}, notes=[note], artifacts=[artifact])
 
 
 @stage("builtin", version=1)

@@ -1,7 +1,7 @@
 """http:// and https://."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,20 +17,23 @@ from lmkiln.sources.downloads import (
     Busy,
     Interrupted,
     RemoteFile,
+    bytes_from,
     download_file,
     find_download,
+    missing_bytes,
     retry_after,
     retrying,
     transfer_all,
 )
-from lmkiln.sources.source import Found, SourceUnavailable, kind_of, require_readable
+from lmkiln.sources.source import GZIP_MARK, Fetched, FileInfo, Found, SourceUnavailable, kind_of, require_readable
+from lmkiln.store.artifact import Artifact
 from lmkiln.store.checksums import value_checksum
+from lmkiln.store.opening import open_store
 from lmkiln.store.s3 import is_passing
 
 ANSWER_WITHIN_SECONDS = 6
 STALL_SECONDS = 30
 CHUNK_BYTES = 1 << 18
-GZIP_MARK = b"\x1f\x8b\x08"
 # These parts of a signed URL change with every signing, while the file stays the same.
 SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|sig|se|st)=[^&]*")
 
@@ -39,17 +42,28 @@ def find_on_web(url: str, origin: Origin) -> Found:
     label = without_secrets(url)
     name = unquote(label.rstrip("/").rpartition("/")[2])
     require_readable(name, origin)
-    if not (origin.sha256 and (artifact := find_download(origin.sha256))):
-        headers = retrying(label, partial(_describe, url))
-        remote = RemoteFile(label, _version(url, headers), partial(_append, url, headers, bool(origin.sha256)))
-        size = int(headers.get("Content-Length", 0))
-        (artifact,) = transfer_all([remote], partial(download_file, origin.sha256), size)
-        _refuse_web_page(label, headers, artifact.path / FILE_NAME)
+    if origin.sha256 and (known := find_download(origin.sha256)):
+        return Found.on_disk(_named(name, known), artifacts=[known])
+    headers = retrying(label, partial(_describe, url))
+    remote = RemoteFile(label, _version(url, headers), partial(_append, url, headers, bool(origin.sha256)))
+    size = int(headers["Content-Length"]) if "Content-Length" in headers else None
+    missing = missing_bytes(origin.sha256, remote, size or 0)
+    info = FileInfo(remote.label, remote.version, size, partial(_read_range, url, headers), missing)
+
+    def fetch(_: Sequence[str]) -> Fetched:
+        (artifact,) = transfer_all([remote], partial(download_file, origin.sha256), size or 0)
+        with (artifact.path / FILE_NAME).open("rb") as file:
+            _refuse_web_page(label, headers, file.read(4096))
+        return Fetched(_named(name, artifact), [artifact])
+
+    return Found([name], lambda _: info, fetch, open_store().root)
+
+
+def _named(name: str, download: Artifact) -> dict[str, Path]:
     # Bytes are kept as they were sent, since a range counts those. A known checksum leaves no header to ask.
-    with (artifact.path / FILE_NAME).open("rb") as file:
-        if file.read(len(GZIP_MARK)) == GZIP_MARK and not kind_of(name).compression:
-            name += ".gz"
-    return Found({name: artifact.path / FILE_NAME}, artifacts=[artifact])
+    with (path := download.path / FILE_NAME).open("rb") as file:
+        is_gzip = file.read(len(GZIP_MARK)) == GZIP_MARK and not kind_of(name).compression
+    return {name + ".gz" * is_gzip: path}
 
 
 def _describe(url: str) -> Mapping[str, str]:
@@ -85,12 +99,26 @@ def _append(url: str, described: Mapping[str, str], has_checksum: bool, file: Bi
             if response.status_code != 200:
                 raise Interrupted("the server sent another range than was asked for")
         _check_status(response, url)
-        if validator and _validator(response.headers) not in (None, validator):
-            raise SourceUnavailable(f"{without_secrets(url)} changed during the download. Run again.")
+        _check_unchanged(response, url, described)
         while chunk := response.raw.read1(CHUNK_BYTES, decode_content=False):
             advance(file.write(chunk))
     if file.tell() < int(described.get("Content-Length", 0)):
         raise Interrupted("the server sent only a part")
+
+
+def _read_range(url: str, described: Mapping[str, str], start: int, stop: int) -> Iterator[bytes]:
+    with _request("GET", url, {"Range": f"bytes={start}-{stop - 1}"}, STALL_SECONDS) as response:
+        _check_status(response, url)
+        _check_unchanged(response, url, described)
+        body = response.raw.stream(CHUNK_BYTES, decode_content=False)
+        for chunk in bytes_from(start, stop, response.status_code, response.headers, body):
+            _refuse_web_page(without_secrets(url), described, chunk)
+            yield chunk
+
+
+def _check_unchanged(response: Any, url: str, described: Mapping[str, str]) -> None:
+    if (validator := _validator(described)) and _validator(response.headers) not in (None, validator):
+        raise SourceUnavailable(f"{without_secrets(url)} changed during the download. Run again.")
 
 
 @contextmanager
@@ -116,9 +144,8 @@ def _check_status(response: Any, url: str) -> None:
         )
 
 
-def _refuse_web_page(label: str, headers: Mapping[str, str], path: Path) -> None:
-    with path.open("rb") as file:
-        is_page = headers.get("Content-Type", "").startswith("text/html") and b"<html" in file.read(4096).lower()
+def _refuse_web_page(label: str, headers: Mapping[str, str], start: bytes) -> None:
+    is_page = headers.get("Content-Type", "").startswith("text/html") and b"<html" in start[:4096].lower()
     if is_page and not label.endswith((".html", ".htm")):
         raise SourceUnavailable(
             f"{label} leads to a web page, such as a preview or a login, and not to the file.\n"
