@@ -1,12 +1,14 @@
 """A service's own process: `python -m lmkiln.orchestration.service_process NAME [ARGUMENT...]`."""
 
 import gc
+import json
 import re
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import quote
 
-from lmkiln.runtime.addresses import HOST
+from lmkiln.runtime.addresses import HOST, MLFLOW_RUNS_PATH
 from lmkiln.runtime.processes import exit_with_owner
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -62,7 +64,26 @@ def mlflow(port: str, database: str, artifact_root: str) -> None:
 
     initialize_backend_stores(database, database, artifact_root)
     # Its start-up work is for its assistant, and reaches for Docker.
-    _serve(create_fastapi_app(), port, lifespan="off")
+    _serve(_with_runs_page(create_fastapi_app(), database), port, lifespan="off")
+
+
+def _with_runs_page(app: App, database: str) -> App:
+    """MLflow's address for a list of runs names their experiments, which need not exist yet when ours is printed."""
+    from mlflow import MlflowClient
+
+    async def redirecting(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] != "http" or scope["path"] != MLFLOW_RUNS_PATH:
+            await app(scope, receive, send)
+            return
+        found = MlflowClient(database).search_experiments(max_results=100, filter_string="name != 'Default'")
+        ids = [each.experiment_id for each in found] or ["0"]
+        several = f"compare-experiments/s?experiments={quote(json.dumps(ids))}&"
+        page = several if ids[1:] else f"experiments/{ids[0]}/runs?"
+        location = f"/#/{page}workflowType=machine_learning".encode()
+        await send({"type": "http.response.start", "status": 307, "headers": [(b"location", location)]})
+        await send({"type": "http.response.body"})
+
+    return redirecting
 
 
 def worker() -> None:

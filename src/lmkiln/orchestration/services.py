@@ -86,10 +86,14 @@ def status() -> Status:
         WORKER: True,
     }
     urls = {PREFECT: addresses.prefect_ui(), MLFLOW: external or addresses.mlflow_ui(), WORKER: ""}
+    # MLflow's front page is about tracing, and shows no run.
+    pages = {MLFLOW: "/#/experiments?workflowType=machine_learning" if external else addresses.MLFLOW_RUNS_PATH}
+    urls = {service: without_secrets(url) for service, url in urls.items()}
     return {
         service.name: {
             "state": _state(service, healthy[service]),
-            "url": without_secrets(urls[service]),
+            "url": urls[service],
+            "page": urls[service].rstrip("/") + pages.get(service, "") * urls[service].startswith("http"),
             "log": str(service.log),
         }
         for service in healthy

@@ -14,6 +14,8 @@ from lmkiln.runtime.redaction import without_secrets
 HOST = "127.0.0.1"
 DEFAULT_PREFECT_API = f"http://{HOST}:4200/api"
 DEFAULT_MLFLOW_PORT = 5000
+# On our own MLflow server, this leads to the list of all training runs.
+MLFLOW_RUNS_PATH = "/runs"
 CLOUD_API = re.compile(r"https://api([\w.]*\.prefect\.\w+)/api/accounts/([^/]+)/workspaces/([^/]+)")
 
 
