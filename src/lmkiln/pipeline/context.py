@@ -77,12 +77,15 @@ class Context:
         call = partial(_with_room, partial(step.run, *args, **kwargs))
         if not self.orchestrator:
             return call()
-        started = time.monotonic()
-        result = self.orchestrator.run_task(step.name, call, args)
-        status, seconds = "cached" if result.cached else "built", time.monotonic() - started
-        self.stages[step.name] = {"status": status, "seconds": round(seconds, 3)}
-        log.info("%-15s %-6s %6.1f s  %s", step.name, status, seconds, step.describe(result))
-        return result
+
+        def logged() -> R:
+            started, result = time.monotonic(), call()
+            status, seconds = "cached" if result.cached else "built", time.monotonic() - started
+            self.stages[step.name] = {"status": status, "seconds": round(seconds, 3)}
+            log.info("%-15s %-6s %6.1f s  %s", step.name, status, seconds, step.describe(result))
+            return result
+
+        return self.orchestrator.run_task(step.name, logged, args)
 
     def _look_up(self, step: Step[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(isinstance(argument, Unbuilt) for argument in (*args, *kwargs.values())):
