@@ -1,6 +1,7 @@
 """Turns text into a trained, evaluated and published language model from one recipe."""
 
 from lmkiln.api import (
+    checkpoint,
     doctor,
     evaluate,
     export_dataset,
@@ -23,6 +24,7 @@ from lmkiln.runtime.errors import KilnError
 
 __all__ = [
     "KilnError",
+    "checkpoint",
     "doctor",
     "evaluate",
     "export_dataset",

@@ -180,6 +180,13 @@ def schedule(
     return set_schedule(recipe_list(recipe), overrides or {}, cron, timezone, off)
 
 
+def checkpoint(name: str) -> dict[str, Any]:
+    """Ask a model's running training to save a checkpoint and go on. Returns once it is saved."""
+    from lmkiln.training.save_requests import save_checkpoints
+
+    return save_checkpoints(name)
+
+
 def run_flow(name: str, **parameters: Any) -> Any:
     """Run the flow of that name in lmkiln.flows, with the running Prefect server or one started for the run."""
     from lmkiln.orchestration.prefect_server import server_for_a_run

@@ -1,4 +1,4 @@
-"""up, status, down and schedule."""
+"""up, status, down, schedule and checkpoint."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -12,6 +12,8 @@ from lmkiln.runtime.formatting import printable
 Cron = Annotated[str | None, typer.Option(metavar="EXPR", help="When, such as '0 3 * * *' for every night at three.")]
 Timezone = Annotated[str | None, typer.Option(metavar="TZ", help="Such as Europe/Paris. By default this machine's.")]
 Off = Annotated[bool, typer.Option("--off", help="Pause it. The model's name will do for the recipe.")]
+
+ModelName = Annotated[str, typer.Argument(metavar="NAME", help="The `name` in its recipe.")]
 
 PrefectPort = Annotated[
     int | None, typer.Option(min=1, max=65535, help="Moves Prefect, and writes that to prefect.toml.")
@@ -50,6 +52,16 @@ def _local(time: str) -> str:
     return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M %Z")
 
 
+def checkpoint(name: ModelName, as_json: JsonOption = False) -> None:
+    """Ask a model's running training to save a checkpoint and go on. Returns once it is saved."""
+    saved = api.checkpoint(name)
+    if as_json:
+        print_json(saved)
+        return
+    for each in saved["checkpoints"]:
+        print(f"{name} has saved a checkpoint at step {each['step']:,}, and goes on.")
+
+
 def up(prefect_port: PrefectPort = None, mlflow_port: MlflowPort = None, as_json: JsonOption = False) -> None:
     """Start the Prefect server, a worker and the MLflow UI in the background, and apply prefect.yaml."""
     from lmkiln.orchestration import services
@@ -70,7 +82,7 @@ def status(as_json: JsonOption = False) -> None:
         print_json(states)
         return
     for name, service in states.items():
-        where = service["log"] if service["state"] == "not answering" else service["url"]
+        where = service["log"] if service["state"] == "not answering" else service["page"]
         print(f"{name:<8} {service['state']:<8} {where}".rstrip())
     for entry in schedules:
         print(schedule_text(entry))

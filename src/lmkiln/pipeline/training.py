@@ -29,6 +29,7 @@ from lmkiln.store.stage import Unhashed
 from lmkiln.tokenizer.stages import TokenizerFiles
 from lmkiln.training.checkpoint_store import forget_checkpoints
 from lmkiln.training.launcher import Listener
+from lmkiln.training.save_requests import taking_save_requests
 from lmkiln.training.stage import RuntimeOptions, TrainedWeights, TrainingInputs, assist_training
 
 # MLflow takes over a second to import, which `plan` and `inspect` need not wait for.
@@ -92,7 +93,7 @@ class TrackedRun(ExitStack):
 
     def log_results(self, weights: TrainedWeights, result: Evaluated) -> None:
         if self.context.dry_run:
-            return None
+            return
         from lmkiln.tracking.results import log_evaluation
 
         if not self.run and (earlier := self._finished(result.evaluation.key)):
@@ -141,7 +142,8 @@ def train(
         hashed.key, partial(_describe_run, spec, inputs, tokenizer, tokens, tracked)
     ):
         return weights
-    weights = tracked.recording(partial(_build, hashed, spec))
+    with taking_save_requests(spec.name, hashed.key):
+        weights = tracked.recording(partial(_build, hashed, spec))
     forget_checkpoints(hashed.key)
     return weights
 

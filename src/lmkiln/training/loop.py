@@ -13,6 +13,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.training.checkpoint_store import CheckpointStore
 from lmkiln.training.checkpoints import TrainState, Weights, copy_weights, resume, save_checkpoint
 from lmkiln.training.job import Events
+from lmkiln.training.save_requests import save_request
 from lmkiln.training.throughput import Throughput
 from lmkiln.training.trainer import Trainer, Work
 from lmkiln.training.validation import Validation
@@ -92,7 +93,7 @@ class Loop:
         self.meter = Meter(trainer, self.standing, events)
         self.pace = Throughput(events, trainer.plan.steps, self.standing.seconds)
         self.keeper = CheckpointStore(trainer.job.key, events.note)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.save_request = time.monotonic(), save_request(trainer.job.key)
 
     def run(self) -> tuple[TrainState, Weights]:
         """Gives how the run ended, and the weights that scored best."""
@@ -121,14 +122,18 @@ class Loop:
             self._review()
         # Clocks and signals differ among the ranks, so they must agree on what to do.
         overdue = time.monotonic() - self.saved_at + step_seconds > SECONDS_BETWEEN_CHECKPOINTS
-        votes = torch.tensor([self.stop_asked.is_set(), overdue, step_seconds], device=self.trainer.ranks.device)
-        stop, overdue, summed_seconds = self.trainer.ranks.sum(votes).tolist()
-        if (stop or overdue or save_due) and not self._is_finished():
+        votes = [self.stop_asked.is_set(), self.save_request.exists(), overdue, step_seconds]
+        ranks = self.trainer.ranks
+        stop, asked, overdue, summed_seconds = ranks.sum(torch.tensor(votes, device=ranks.device)).tolist()
+        if (stop or asked or overdue or save_due) and not self._is_finished():
             self._save()
+            if asked and ranks.leads:
+                self.events.note(f"Saved a checkpoint at step {self.standing.step:,}, as asked.")
+                self.save_request.unlink(missing_ok=True)
             if stop:
                 raise Stopped
         self.meter.restart_clock()
-        return max(1, int(SECONDS_BETWEEN_READINGS * self.trainer.ranks.count / summed_seconds))
+        return max(1, int(SECONDS_BETWEEN_READINGS * ranks.count / summed_seconds))
 
     def _after_pass(self, share: float) -> None:
         self.pace.reached(self.standing.step + share)
