@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from lmkiln.data.batching import TrainingSet
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.models.building import fit_vocabulary, load_model
+from lmkiln.models.frozen import thaw
 from lmkiln.store.opening import open_store
 
 
@@ -29,7 +30,9 @@ class StepTimer(transformers.TrainerCallback):
 
 def rows_of_steps(request):
     """Within a step the order changes nothing, so each is sorted by length: that spares the peers padding."""
-    data = TrainingSet(open_tokens(open_store().find(*request["tokens"]), "train"), request["context_length"])
+    data = TrainingSet(
+        open_tokens(TokenFiles.of(open_store().find(*request["tokens"])), "train"), request["context_length"]
+    )
     for index in range(request["steps"]):
         examples = data.step(index, request["batch_size"], seed=0)
         for number in np.argsort(examples.lengths):
@@ -89,7 +92,7 @@ def sft_trainer(model, rows, request):
 
 
 def main(request):
-    model, timer = load_model(Path(request["model"])), StepTimer()
+    model, timer = thaw(load_model(Path(request["model"]))).float(), StepTimer()
     fit_vocabulary(model, request["vocab_size"])
     trainer = (sft_trainer if "sft" in request else plain_trainer)(model, list(rows_of_steps(request)), request)
     trainer.add_callback(timer)

@@ -78,6 +78,7 @@ def test_a_champions_lost_files_come_back_from_the_store_or_the_night_fails(tmp_
     assert lmkiln.retrain([], recipe)["outcome"] == "unchanged"
     assert {path.name for path in folder.iterdir()} >= {"MLmodel", "model", "data", "lmkiln"}
 
+    (folder / "model/model.safetensors").unlink()
     (folder / "model/model.safetensors").write_bytes(b"cut short")
     assert lmkiln.generate("losing@champion", seed=0) == samples
 

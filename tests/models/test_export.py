@@ -98,7 +98,7 @@ def test_a_text_part_keeps_the_settings_of_that_part(export, base):
 
 @pytest.mark.parametrize("form", ["safetensors", "bin"])
 def test_each_weight_has_the_type_that_it_has_in_the_base(export, base, form, tmp_path):
-    model, wanted = load_model(base), dtypes(base)
+    model, wanted = load_model(base).float(), dtypes(base)
     if form == "bin":
         torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin")
         (base / "model.safetensors").unlink()
@@ -108,7 +108,7 @@ def test_each_weight_has_the_type_that_it_has_in_the_base(export, base, form, tm
     assert settings(folder, "model.safetensors.index.json")["metadata"]["total_size"] == size
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
     # Most CPUs have no units for bf16, and it would round a score.
-    assert TextGenerator.load(folder, "cpu").model.dtype == torch.float32
+    assert TextGenerator.load(folder, "cpu").model(IDS).logits.dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 CUDA = {"train.device": "cuda", "train.steps": 12}
 NO_SYNC = """
 import sys, torch
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.store.opening import open_store
 from lmkiln.models.devices import Hardware
 from lmkiln.training.job import Job
@@ -16,7 +16,7 @@ from lmkiln.training.plan import make_plan
 from lmkiln.training.distributed import Ranks
 from lmkiln.training.trainer import Trainer
 job, ranks = Job.model_validate_json(sys.argv[1]), Ranks(torch.device("cuda"))
-tokens = open_tokens(open_store().find(*job.tokens), "train")
+tokens = open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "train")
 trainer = Trainer(job, make_plan(job, tokens, Hardware(ranks.device), print), tokens, ranks)
 trainer.step(trainer.prepare(0))
 torch.cuda.set_sync_debug_mode("error")

@@ -2,19 +2,30 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
+from peft import PeftModel, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.evaluation.validation_set import validation_set
 from lmkiln.models.building import fit_vocabulary, load_model
+from lmkiln.models.devices import CPU, Hardware
 from lmkiln.models.files import fetch_model
 from lmkiln.models.lora import add_adapter
 from lmkiln.recipe.model import Lora
 from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.opening import open_store
+from lmkiln.training.distributed import Ranks
 from lmkiln.training.loop import Stopped
+from lmkiln.training.plan import make_plan
+from lmkiln.training.trainer import Trainer
 
 OLD_TOKENS = 400
 
@@ -32,10 +43,10 @@ def base(request, tmp_path):
 def fine_tuning_job(make_job, base):
     """On the demo's tokens, some of which the base model does not have."""
 
-    def make(lora=None, **settings):
+    def make(lora=None, quantize=None, **settings):
         job = make_job({f"train.{key}": value for key, value in settings.items()})
-        shape = type(job.shape)(context_length=64, lora=lora)
-        return job.model_copy(update={"pretrained": base, "shape": shape, "base_name": "owner/base"})
+        shape = type(job.shape)(context_length=64, lora=lora, quantize=quantize)
+        return job.model_copy(update={"initial_weights": base, "shape": shape, "base_name": "owner/base"})
 
     return make
 
@@ -63,11 +74,60 @@ def test_lora_exports_the_merged_model_that_trained_and_an_adapter_that_peft_loa
     assert not torch.equal(merged.lm_head.weight[OLD_TOKENS:], start.lm_head.weight[OLD_TOKENS:])
     ids = torch.arange(390, 410)[None]
     assert torch.allclose(PeftModel.from_pretrained(start, out / "adapter")(ids).logits, merged(ids).logits, atol=1e-4)
-    holdout = open_tokens(open_store().find(*outcome.job.tokens), "holdout")
+    holdout = open_tokens(TokenFiles.of(open_store().find(*outcome.job.tokens)), "holdout")
     examples = validation_set(holdout, 64).examples
     logits, targets = merged(torch.tensor(examples.inputs.clip(0))).logits, torch.tensor(examples.targets).long()
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
     assert loss.item() == pytest.approx(scores[-1], rel=0.03)
+
+
+def narrowed(base):
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+
+
+@pytest.mark.parametrize(("quantize", "precision"), [(None, "fp32"), (None, "bf16"), ("nf4", "fp32")])
+def test_lora_on_a_bf16_base_takes_the_steps_of_peft(fine_tuning_job, base, quantize, precision):
+    narrowed(base)
+    rates = {"lr": 0.01, "warmup": 0, "final_lr_fraction": 1, "clip": 0, "micro_batch_tokens": 100}
+    job = fine_tuning_job({"rank": 4}, quantize, precision=precision, **rates)
+    tokens = open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "train")
+    trainer = Trainer(job, make_plan(job, tokens, Hardware(CPU), print), tokens, Ranks(CPU))
+    assert trainer.model.model.layers[0].mlp.up_proj.weight.dtype == (torch.uint8 if quantize else torch.bfloat16)
+
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if quantize else None
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, quantization_config=packing)
+    model.resize_token_embeddings(tokens.vocab_size, mean_resizing=False)
+    get_peft_model(model, trainer.model.peft_config["default"])
+    assert not model.load_state_dict(trainer.model.state_dict(), strict=False).unexpected_keys
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01, weight_decay=0)
+    for index in range(5):
+        examples = trainer.data.step(index, 16, seed=0)
+        logits = model.train()(torch.tensor(examples.inputs).clamp_min(0).long()).logits
+        loss = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(examples.targets).long(), ignore_index=-1)
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters() if each.requires_grad])
+        optimizer.step()
+        ours = trainer.step(trainer.prepare(index)).tolist()
+        assert ours == pytest.approx([loss.item(), norm.item()], rel=2e-4 if precision == "fp32" else 2e-2)
+
+
+@pytest.mark.parametrize(("lora", "quantize"), [(None, None), ({"rank": 2}, None), ({"rank": 2}, "nf4")])
+def test_the_trained_weights_are_stored_in_the_type_of_their_base(train, fine_tuning_job, base, lora, quantize):
+    narrowed(base)
+    weights = train(job=fine_tuning_job(lora, quantize, steps=2)).weights
+    assert {each.dtype for each in weights.values()} == {torch.bfloat16}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("base", [True], indirect=True)
+def test_a_bf16_base_that_two_ranks_split_takes_the_steps_of_one(train, train_in_child, fine_tuning_job, base, lora):
+    narrowed(base)
+    split = train_in_child(job=fine_tuning_job(lora, steps=4, lr=0.01, processes=2, sharding="fsdp"))
+    alone = train(job=fine_tuning_job(lora, steps=4, lr=0.01))
+    for name in ("loss", "gradient_norm", "interim_holdout_loss"):
+        assert split.values(name) == pytest.approx(alone.values(name), rel=2e-3)
 
 
 def test_lora_resumes_to_identical_weights(train, fine_tuning_job):
@@ -117,9 +177,11 @@ def test_the_text_part_of_a_model_with_vision_gives_its_logits_and_saves_as_a_te
 def test_a_model_with_vision_trains_its_text_part(train, make_job, tmp_path, kind, lora):
     with_vision(kind, tied=True).save_pretrained(tmp_path / "whole")
     job = make_job({"train.lr": 0.01, "train.batch_size": 4})
-    outcome = train(job=job.model_copy(update={"pretrained": tmp_path / "whole", "shape": type(job.shape)(lora=lora)}))
+    outcome = train(
+        job=job.model_copy(update={"initial_weights": tmp_path / "whole", "shape": type(job.shape)(lora=lora)})
+    )
     assert outcome.counts["plan"]["architecture"] == f"{kind}_text"
-    holdout = open_tokens(open_store().find(*job.tokens), "holdout")
+    holdout = open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "holdout")
     examples = validation_set(holdout, 64, 8192).examples
     logits = AutoModelForCausalLM.from_pretrained(job.out)(torch.tensor(examples.inputs.clip(0))).logits
     loss = torch.nn.functional.cross_entropy(logits.mT, torch.tensor(examples.targets).long(), ignore_index=-1)

@@ -7,7 +7,7 @@ import torch
 from transformers import GPT2Config
 
 from lmkiln.data.batching import TrainingSet
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.models.architectures import config_values, matrix_parameters
 from lmkiln.models.building import new_model
 from lmkiln.models.parameters import flops_per_token
@@ -56,7 +56,7 @@ def test_the_default_horizon_is_at_most_four_epochs_and_half_an_hour(make_job, s
 @pytest.mark.parametrize(("rows", "batch_size"), [(10, 4), (400, 8), (1536, 32), (100_000, 32)])
 def test_fine_tuning_takes_smaller_steps_through_a_little_data(make_job, tmp_path, rows, batch_size):
     GPT2Config(n_positions=100).save_pretrained(tmp_path)
-    job = make_job(SILENT).model_copy(update={"pretrained": tmp_path})
+    job = make_job(SILENT).model_copy(update={"initial_weights": tmp_path})
     plan = make_plan(job, Corpus(100 * rows), LAPTOP, print)
     assert (plan.batch_size, plan.steps) == (batch_size, -(-rows // batch_size))
 
@@ -98,8 +98,8 @@ def chat_plan(make_job, tmp_path):
         job = make_job(SILENT | data | {"tokenizer.chat_template": "chatml", "model.context_length": context_length})
         if positions:
             GPT2Config(n_positions=positions).save_pretrained(tmp_path / "base")
-            job = job.model_copy(update={"pretrained": tmp_path / "base"})
-        tokens = open_tokens(open_store().find(*job.tokens), "train")
+            job = job.model_copy(update={"initial_weights": tmp_path / "base"})
+        tokens = open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "train")
         made = make_plan(job, tokens, LAPTOP, print)
         return made, TrainingSet(tokens, made.context_length)
 
@@ -144,6 +144,6 @@ def test_a_context_that_was_asked_for_may_leave_a_few_chats_without_an_answer_bu
     ],
 )
 def test_only_runs_that_version_2_trained_otherwise_have_a_new_key(longest, pretrained, shape, precision, is_kept):
-    tokens = SimpleNamespace(checksum="tokens", counts={"prompted": True, "longest": {"train": longest}})
+    tokens = SimpleNamespace(checksum="tokens", prompted=True, longest={"train": longest})
     inputs = TrainingInputs(tokens, "tokenizer", pretrained, Shape(**shape), TrainConfig(precision=precision))
     assert (inputs.key == replace(trained_weights, version=2).key(*inputs)) == is_kept

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.models.devices import Hardware
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
@@ -19,7 +19,7 @@ ADAMW = {"train.optimizer": "adamw", "train.lr": 3e-3}
 
 
 def trainer_for(job):
-    ranks, tokens = Ranks(torch.device("cpu")), open_tokens(open_store().find(*job.tokens), "train")
+    ranks, tokens = Ranks(torch.device("cpu")), open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "train")
     return Trainer(job, make_plan(job, tokens, Hardware(ranks.device), print), tokens, ranks)
 
 

@@ -106,7 +106,7 @@ class TextGenerator:
 
     @classmethod
     def load(cls, folder: Path, device: str = "auto", tokenizer: Path | None = None) -> Self:
-        model = load_model(folder).to(choose_device(device))
+        model = load_model(folder, device=choose_device(device))
         return cls(
             model, load_encoder(tokenizer or folder), load_prompt_format(tokenizer or folder), saved_sampling(folder)
         )

@@ -74,12 +74,12 @@ class ScoredModel:
         from lmkiln.models.building import context_limit, fit_vocabulary, load_model
         from lmkiln.models.devices import choose_device
 
-        model, encoder = load_model(self.folder), load_encoder(self.tokenizer)
+        model, encoder = load_model(self.folder, device=choose_device(device)), load_encoder(self.tokenizer)
         # A base lacks the tokens that a recipe adds.
         fit_vocabulary(model, encoder.vocab_size)
         wanted = self.context_length or USUAL_CONTEXT
         context_length = min(wanted, context_limit(model.config) or wanted)
-        return Scorer(model.to(choose_device(device)), encoder, self.prompt_format, context_length)
+        return Scorer(model, encoder, self.prompt_format, context_length)
 
 
 def _keys(rows: pa.RecordBatch) -> list[str]:

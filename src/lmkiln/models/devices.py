@@ -1,17 +1,22 @@
 """Which device a model runs on, and what that device can do."""
 
+import math
 import re
 import resource
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+import psutil
 import torch
 
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import counted
 
+CPU = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_TERAFLOPS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
@@ -81,11 +86,26 @@ class Hardware:
         per_thread = 120e9 if self.best_precision == "bf16" else 35e9
         return self.ranks * {"cuda": 20e12, "mps": 1e12, "cpu": per_thread * torch.get_num_threads()}[self.device.type]
 
-    def activation_bytes(self, resident_bytes: int) -> float:
-        """How much memory one forward pass may take. More would not make a CPU faster."""
+    @property
+    def free_memory(self) -> float:
+        """Only a CUDA device has memory apart from the host's."""
+        if self.device.type != "cuda":
+            return math.inf
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    @property
+    def total_memory(self) -> int:
         if self.device.type == "cuda":
-            return 0.6 * (torch.cuda.get_device_properties(self.device).total_memory - resident_bytes)
-        return 2e9
+            return torch.cuda.get_device_properties(self.device).total_memory
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
+        limits = (path.read_text().strip() for path in CONTAINER_LIMITS if path.exists())
+        return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+    def limit_memory(self, gigabytes: float | None) -> None:
+        """Only CUDA's allocator can be held to it."""
+        if gigabytes and self.device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / self.total_memory))
 
     def peak_memory(self) -> int:
         if self.device.type == "cuda":

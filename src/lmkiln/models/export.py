@@ -56,8 +56,8 @@ def exported_model(
     out: Path,
 ) -> Counts:
     """`base` is the model that training started from. Whatever training did not change stays as it is there."""
-    from lmkiln.models.export_dtype import cast_like
     from lmkiln.models.tokenizer_class import pin_tokenizer_class
+    from lmkiln.models.weight_files import cast_like
 
     for part in (weights, tokenizer):
         shutil.copytree(part.path, out, copy_function=_link_or_copy, dirs_exist_ok=True)

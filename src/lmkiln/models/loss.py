@@ -16,7 +16,9 @@ from transformers import PreTrainedModel
 from lmkiln.data.batching import Examples
 from lmkiln.data.micro_batches import Batch, Layout, Targets
 from lmkiln.models.attention import OUR_ATTENTION, attention, get_attention, set_attention
+from lmkiln.models.frozen import product
 from lmkiln.models.kernels import use_linear_scan
+from lmkiln.models.lora import NewRows, table_parts
 
 LOGITS_PER_CHUNK = {"cpu": 2**26, "mps": 2**26, "cuda": 2**29}
 # Matrix kernels are several times slower on a vocabulary that is not a multiple of this.
@@ -25,22 +27,32 @@ VOCABULARY_MULTIPLE = 64
 LARGEST_FP16_SUM = 2**15
 
 
-def head_loss(hidden: torch.Tensor, weight: torch.Tensor, targets: Targets, dtype: torch.dtype) -> torch.Tensor:
+def head_loss(
+    hidden: torch.Tensor, weight: torch.Tensor, targets: Targets, dtype: torch.dtype, new_rows: NewRows | None = None
+) -> torch.Tensor:
     """The summed loss of the targets, from the hidden states of their places."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return _HeadLoss.apply(hidden, weight, targets, dtype, torch.is_grad_enabled())
+        return _HeadLoss.apply(hidden, weight, *new_rows or (None, None), targets, dtype, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: Targets, dtype: torch.dtype, train_config: bool
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        new_ids: Any,
+        moves: Any,
+        targets: Targets,
+        dtype: torch.dtype,
+        learning: bool,
     ) -> torch.Tensor:
         vocabulary, padded = len(weight), _padded(weight, dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
         # These gradients are sums over all the targets, which fp16 has too little range for.
         widen = dtype == torch.float16
         hidden_gradient, weight_gradient = torch.empty_like(hidden, dtype=torch.float32 if widen else None), None
+        moves_gradient = None
         chunks = max(1, -(-len(hidden) * len(padded) // LOGITS_PER_CHUNK[hidden.device.type]))
         for number in range(chunks):
             start, stop = len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks
@@ -48,16 +60,24 @@ class _HeadLoss(torch.autograd.Function):
             rows, ids = targets.rows[pairs] - start, targets.ids[pairs]
             states, counts = hidden[start:stop].to(dtype), targets.counts[start:stop, None]
             counts = counts.float() if widen else counts
-            chunk_loss, error = _softmax_error(states @ padded.T, vocabulary, rows, ids, counts[rows, 0])
+            logits = product(states, padded)
+            if moves is not None:
+                logits.index_add_(1, new_ids, product(states, moves))
+            chunk_loss, error = _softmax_error(logits, vocabulary, rows, ids, counts[rows, 0])
             loss += chunk_loss
-            if train_config:
+            if learning:
                 # A place with several targets counts that often. That is cheaper to apply to the narrow side.
-                hidden_gradient[start:stop] = (error @ padded) * counts
-            if train_config and weight.requires_grad:
+                hidden_gradient[start:stop] = product(error, padded.T) * counts
+            if learning and moves is not None:
+                hidden_gradient[start:stop] += product(error[:, new_ids], moves.T) * counts
+                moves_gradient = _accumulate(moves_gradient, _weight_gradient(error[:, new_ids], states * counts))
+            if learning and weight.requires_grad:
                 weight_gradient = _accumulate(weight_gradient, _weight_gradient(error, states * counts))
         ctx.gradients = (
             hidden_gradient,
             None if weight_gradient is None else weight_gradient[:vocabulary].to(weight.dtype),
+            None,
+            moves_gradient,
         )
         return loss
 
@@ -68,6 +88,9 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _padded(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not weight.requires_grad and weight.is_cpu:
+        # Beside frozen weights, a copy of the head would be the largest thing in memory.
+        return weight
     if not (spare := -len(weight) % VOCABULARY_MULTIPLE):
         return weight.to(dtype)
     padded = weight.new_empty((len(weight) + spare, weight.shape[1]), dtype=dtype)
@@ -122,7 +145,8 @@ class SummedLoss(torch.nn.Module):
         with torch.autocast(batch.ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast:
                 hidden = hidden_states(self.model, batch).index_select(0, targets.places)
-                return head_loss(hidden, self.model.get_output_embeddings().weight, targets, self.dtype)
+                weight, new_rows = table_parts(self.model.get_output_embeddings())
+                return head_loss(hidden, weight, targets, self.dtype, new_rows)
             balance = balance_weight(self.model) if self.training else 0
             routing = {"output_router_logits": True, "attention_mask": _unpadded(batch)} if balance else {}
             output = self.model(input_ids=batch.ids, use_cache=False, **routing)

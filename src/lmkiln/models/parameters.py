@@ -49,7 +49,11 @@ def _draw(weight: torch.Tensor, deviation: float) -> None:
 def flops_per_token(model: PreTrainedModel, attended: float) -> float:
     """Forward and backward, counted as PaLM and nanochat do: 6 for each weight, and the full square of attention."""
     multiplied = (weight for weight, role in parameter_roles(model).items() if role in ("matrix", "head"))
-    products = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in multiplied)
+    # A byte of nf4 holds two weights.
+    products = sum(
+        weight.numel() * (6 if weight.requires_grad else 4 if weight.is_floating_point() else 8)
+        for weight in multiplied
+    )
     config = model.config
     attends = hasattr(config, "num_attention_heads")
     return products + (12 * config.num_hidden_layers * config.hidden_size * attended if attends else 0)

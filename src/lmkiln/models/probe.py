@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from lmkiln.data.batching import Examples
 from lmkiln.data.micro_batches import sorted_by_prefix, tree_batch
 from lmkiln.models.attention import OUR_ATTENTION, attention
+from lmkiln.models.frozen import FrozenLinear
 from lmkiln.models.kernels import quick_fp32
 from lmkiln.models.loss import balance_weight, hidden_states, row_multiple
 
@@ -18,7 +19,7 @@ SHORT = 6
 def fast_path_obstacle(model: PreTrainedModel, longest: int) -> str | None:
     """Why the fast path would be wrong on examples of up to this length, or None. The weights must not be zeros."""
     head = model.get_output_embeddings()
-    if type(head) is not torch.nn.Linear or head.bias is not None:
+    if type(head) not in (torch.nn.Linear, FrozenLinear) or head.bias is not None:
         return "its head is not a plain matrix"
     # What a new convolution passes on can be too faint for the comparison to notice.
     if row_multiple(model) > 1 or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
@@ -69,7 +70,7 @@ def _own_pass(model: PreTrainedModel, ids: np.ndarray) -> tuple[torch.Tensor, bo
         return large.clone()
 
     head = model.get_output_embeddings()
-    large = torch.linspace(-100, 100, head.out_features, device=model.device, dtype=head.weight.dtype)[None, None]
+    large = torch.linspace(-100, 100, head.out_features, device=model.device)[None, None]
     head.forward = stand_in
     try:
         logits = model(

@@ -80,6 +80,8 @@ def tokenizer_request(spec: Recipe, inputs: Inputs) -> str:
 
 
 def model_request(spec: Recipe, inputs: Inputs) -> str:
-    """Without LoRA, which is merged and so leaves the model's shape as it was."""
-    settings = spec.model.model_dump(mode="json", exclude_defaults=True, exclude={*Base.model_fields, "lora"})
+    """Without LoRA or QLoRA, which is merged and so leaves the model's shape as it was."""
+    settings = spec.model.model_dump(
+        mode="json", exclude_defaults=True, exclude={*Base.model_fields, "lora", "quantize"}
+    )
     return value_checksum([settings, fingerprint(inputs.model)])

@@ -45,6 +45,8 @@ class Shape(Section):
     """The most tokens that the model sees at once. By default enough for the longest example."""
     lora: Lora | None = None
     """Fine-tune with LoRA."""
+    quantize: Literal["nf4"] | None = Field(default=None, exclude_if=lambda packing: packing is None)
+    """With lora, keep the frozen matrices in 4 bits while training (QLoRA)."""
 
     @field_validator("config")
     @classmethod
@@ -63,6 +65,8 @@ class Model(Base, Shape):
             raise ValueError("Give pretrained, or depth, architecture and config, but not both.")
         if self.lora and not self.pretrained:
             raise ValueError("lora adapts a pretrained model. Name one in model.pretrained.")
+        if self.quantize and not self.lora:
+            raise ValueError("Weights in 4 bits cannot be trained themselves. Set lora.rank too, or remove quantize.")
         return self
 
 

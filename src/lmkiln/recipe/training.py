@@ -65,8 +65,10 @@ class Execution(Section):
     """The most tokens in one forward pass. By default suits the model and the device's memory."""
     compile: bool | Literal["auto"] = "auto"
     """Use torch.compile. auto does when the run is long enough to repay it and a compiler is there."""
-    activation_checkpointing: bool = False
-    """Compute activations again in the backward pass, to save memory."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """Compute activations again in the backward pass, to save memory. auto does when they would not fit."""
+    memory_gb: PositiveFloat | None = None
+    """The memory that each rank may train in, in GB. By default all that its device has."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints. One is also written at least every 10 minutes."""
 

@@ -48,20 +48,42 @@ class Ranks:
         """Whether this rank saves. Only one of all does."""
         return self.rank == 0
 
-    def wrap(self, loss: SummedLoss, sharding: str) -> torch.nn.Module:
+    def shards(self, sharding: str) -> bool:
+        return self.count > 1 and sharding == "fsdp"
+
+    def wrap(self, loss: SummedLoss, sharding: str, dtype: torch.dtype) -> torch.nn.Module:
+        if self.shards(sharding):
+            return self._sharded(loss, dtype)
         if self.count == 1:
             return loss
-        if sharding == "ddp":
-            self.ddp.find_unused_parameters = loss.leaves_weights_out()
-            return self.accelerator.prepare_model(loss)
+        self.ddp.find_unused_parameters = loss.leaves_weights_out()
+        return self.accelerator.prepare_model(loss)
+
+    def _sharded(self, loss: SummedLoss, dtype: torch.dtype) -> torch.nn.Module:
+        """A layer at a time comes to the device, and is split before the next."""
         # Called directly: accelerate's plugin refuses CPUs, and shards the head apart from the loss that reads it.
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.device.type, (self.count,))
+        only_first_has_it = any(self.from_each(loss.model.device.type == "meta"))
         for module in (*layers(loss.model), loss):
+            self.settle(module, dtype)
+            for tensor in _unsharded(module) if only_first_has_it else []:
+                torch.distributed.broadcast(tensor.data, src=0)
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         return loss
+
+    def settle(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
+        """Brings each tensor to this rank's device, and those that are trained to a type."""
+        for tensor in _unsharded(module):
+            if tensor.is_meta:
+                empty = torch.empty_like(tensor, device=self.device)
+                is_weight = isinstance(tensor, torch.nn.Parameter)
+                torch.utils.swap_tensors(
+                    tensor, torch.nn.Parameter(empty, tensor.requires_grad) if is_weight else empty
+                )
+            tensor.data = tensor.data.to(self.device).to(dtype if tensor.requires_grad else tensor.dtype)
 
     def accumulating(self, wrapped: torch.nn.Module, more_follow: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients only after a step's last pass. FSDP does after each, to keep them sharded."""
@@ -101,6 +123,10 @@ def _require_devices(device: torch.device, processes: int) -> None:
     gpus = torch.cuda.device_count() if device.type == "cuda" else 1
     if device.type != "cpu" and processes > gpus:
         raise KilnError(f"train.processes is {processes}, but torch sees {counted(gpus, 'GPU')}. Set it to auto.")
+
+
+def _unsharded(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [tensor for tensor in (*module.parameters(), *module.buffers()) if not is_sharded(tensor)]
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -1,42 +1,65 @@
 """The model that a job starts from, and how its result is saved."""
 
+import math
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from lmkiln.data.tokens import Tokens
-from lmkiln.models.building import fit_vocabulary, load_config, load_model, new_model
+from lmkiln.models.building import fit_vocabulary, load_as_stored, load_config, load_model, new_model
+from lmkiln.models.frozen import quantize_nf4, thaw
 from lmkiln.models.lora import add_adapter, save_merged
-from lmkiln.models.parameters import start_for_muon
+from lmkiln.models.probe import fast_path_obstacle
+from lmkiln.models.weight_files import cast_like
+from lmkiln.training.distributed import Ranks
 from lmkiln.training.job import Job, Plan
 
 
-def base_model(job: Job, plan: Plan, tokens: Tokens) -> PreTrainedModel:
+def base_model(job: Job, plan: Plan, tokens: Tokens, ranks: Ranks) -> PreTrainedModel:
+    """One that is to be sharded is never whole on a device. Its files are mapped, or only the first rank makes it."""
     torch.manual_seed(job.train_config.seed)
-    if not job.initial_weights:
-        return new_model(plan.architecture, plan.config, tokens.vocab_size, job.train_config.dropout)
-    model = load_model(job.initial_weights, job.train_config.dropout)
-    fit_vocabulary(model, tokens.vocab_size)
-    return model
+    dropout, sharded = job.train_config.dropout, ranks.shards(job.execution.sharding)
+    if job.initial_weights:
+        model = load_model(job.initial_weights, dropout, ranks.device, 0 if sharded or job.shape.quantize else math.inf)
+        fit_vocabulary(model, tokens.vocab_size)
+        if job.shape.quantize:
+            quantize_nf4(model, ranks.device)
+        return model
+    if sharded and not ranks.is_first:
+        with torch.device("meta"):
+            return new_model(plan.architecture, plan.config, tokens.vocab_size, dropout)
+    model = new_model(plan.architecture, plan.config, tokens.vocab_size, dropout)
+    return model if sharded else model.to(ranks.device)
 
 
-def make_trainable(model: PreTrainedModel, job: Job, plan: Plan, tokens: Tokens) -> None:
-    """Comes after the probe, which weights of zero would fool."""
+def agreed_obstacle(model: PreTrainedModel, longest: int, ranks: Ranks) -> str | None:
+    return ranks.from_first(fast_path_obstacle(model, longest) if ranks.is_first else None)
+
+
+def make_trainable(model: PreTrainedModel, job: Job, tokens: Tokens) -> None:
     if job.shape.lora:
         _adapted(model, job, tokens)
-    elif plan.optimizer == "muon" and not job.fine_tunes:
-        start_for_muon(model)
+    elif job.fine_tunes:
+        thaw(model)
 
 
-def save_model(model: PreTrainedModel, weights: dict[str, torch.Tensor], job: Job, plan: Plan, tokens: Tokens) -> None:
-    if not job.shape.lora:
-        model.save_pretrained(job.out, state_dict=weights)
-        return
-    # Into a new copy, since the one that trained may be sharded.
-    adapted = _adapted(fresh := base_model(job, plan, tokens), job, tokens)
+def save_weights(model: PreTrainedModel, weights: dict[str, torch.Tensor], job: Job) -> None:
+    model.save_pretrained(job.out, state_dict=weights)
+    if job.initial_weights:
+        # As its export has them, which then shares the files.
+        cast_like(job.initial_weights, job.out)
+
+
+def save_adapted(weights: dict[str, torch.Tensor], job: Job, tokens: Tokens) -> None:
+    """Merged into the base as it came, since the model that trained may be sharded or quantized."""
+    assert job.initial_weights
+    fresh = load_as_stored(job.initial_weights)
+    fit_vocabulary(fresh, tokens.vocab_size)
+    adapted = _adapted(fresh, job, tokens)
     fresh.load_state_dict(weights, strict=False)
     save_merged(adapted, job.base_name, job.base_revision, job.out)
+    cast_like(job.initial_weights, job.out)
 
 
 def _adapted(model: PreTrainedModel, job: Job, tokens: Tokens) -> Any:

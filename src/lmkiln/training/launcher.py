@@ -81,7 +81,7 @@ def launch(job: Job, listen: Listener) -> Counts:
         if tokens <= SMALLEST_PASS:
             raise KilnError(
                 "Memory ran out, and smaller passes would not help. Try a smaller model or model.context_length, "
-                "train.activation_checkpointing=true, or train.sharding=fsdp on several GPUs."
+                "model.lora with model.quantize=nf4, or train.sharding=fsdp on several GPUs."
             )
         if job.execution.hosts > 1:
             raise KilnError(

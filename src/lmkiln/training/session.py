@@ -1,5 +1,6 @@
 """One rank's work on a job, from the plan to the saved model."""
 
+import gc
 import statistics
 import time
 from dataclasses import replace
@@ -15,7 +16,7 @@ from lmkiln.store.disk_space import needing_room
 from lmkiln.store.opening import open_store
 from lmkiln.training.checkpoint_store import remove_checkpoints
 from lmkiln.training.distributed import Ranks
-from lmkiln.training.initialisation import save_model
+from lmkiln.training.initialisation import save_adapted, save_weights
 from lmkiln.training.job import Events, Job, Plan
 from lmkiln.training.loop import Loop
 from lmkiln.training.plan import make_plan, with_timed_steps
@@ -65,9 +66,7 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
     announce(trainer, events, loop.standing.step)
     standing, best = loop.run()
     ranks.part()
-    if ranks.is_first:
-        save_model(trainer.model, best, job, plan, tokens)
-    return {
+    counts = {
         "plan": plan.model_dump(),
         "device": trainer.hardware.name,
         "steps": standing.step,
@@ -78,6 +77,14 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
         "tokens_per_second": standing.tokens / standing.seconds,
         "history": standing.history,
     }
+    if ranks.is_first and job.shape.lora:
+        # Merging maps the base anew, so the one that trained makes room.
+        del loop, trainer
+        gc.collect()
+        save_adapted(best, job, tokens)
+    elif ranks.is_first:
+        save_weights(trainer.model, best, job)
+    return counts
 
 
 def _agreed_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
@@ -106,6 +113,7 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
         return plan
     events.note(f"Timing a few steps, to fit {job.train_config.minutes:g} min.")
     steps = steps_in(job.train_config.minutes * 60, Trainer(job, plan, tokens, ranks))
+    gc.collect()  # or that trainer's model would still be in memory beside the next
     return with_timed_steps(plan, job, tokens, steps, events.note)
 
 

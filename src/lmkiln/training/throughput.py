@@ -2,8 +2,10 @@
 
 import time
 
+from lmkiln.models.frozen import weight_count
 from lmkiln.runtime.formatting import counted, spoken_duration
 from lmkiln.training.job import Events
+from lmkiln.training.memory import gigabytes
 from lmkiln.training.trainer import Trainer
 
 SETTLED_AFTER_SECONDS = 5
@@ -50,11 +52,11 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
     if step:
         events.note(f"Resuming from the checkpoint of step {step:,}.")
     else:
-        events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": model.num_parameters()})
+        events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": weight_count(model)})
     unit, fast_path = ("example", "shared prefixes") if data.tokens.prompted else ("row", "packed rows")
     path = f"padded rows, since {trainer.obstacle}" if trainer.obstacle else fast_path
     events.note(
-        f"Training {plan.architecture} ({model.num_parameters() / 1e6:,.1f}M parameters, depth {plan.depth}, width "
+        f"Training {plan.architecture} ({weight_count(model) / 1e6:,.1f}M parameters, depth {plan.depth}, width "
         f"{model.config.hidden_size}, context {plan.context_length}) on {trainer.hardware.name} in {plan.precision}, "
         f"with {path}."
     )
@@ -65,6 +67,10 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
     )
     if lora := trainer.job.shape.lora:
         events.note(f"LoRA of rank {lora.rank} trains {model.num_parameters(only_trainable=True):,} of the parameters.")
+    events.note(
+        f"Passes of up to {trainer.passes.tokens:,} tokens{', recomputing activations,' * trainer.passes.recompute} "
+        f"take about {gigabytes(trainer.passes.peak_bytes)} of memory."
+    )
     if data.too_long:
         events.note(
             f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "

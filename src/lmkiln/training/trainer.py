@@ -4,12 +4,11 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
 from lmkiln.data.batching import TrainingSet
 from lmkiln.data.micro_batches import Batch
@@ -17,32 +16,19 @@ from lmkiln.data.tokens import Tokens
 from lmkiln.models.devices import DTYPES, Hardware
 from lmkiln.models.folded_layer import fold_layers
 from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_residual_stream, spare_tied_gradient
+from lmkiln.models.lora import spare_input_casts
 from lmkiln.models.loss import SummedLoss
-from lmkiln.models.parameters import flops_per_token, parameter_roles
-from lmkiln.models.probe import fast_path_obstacle
+from lmkiln.models.parameters import flops_per_token, parameter_roles, start_for_muon
 from lmkiln.runtime.errors import KilnError
 from lmkiln.training.distributed import Ranks, whole
-from lmkiln.training.initialisation import base_model, make_trainable
+from lmkiln.training.initialisation import agreed_obstacle, base_model, make_trainable
 from lmkiln.training.job import Job, Plan
+from lmkiln.training.memory import Workload, fitting_passes, require_room
 from lmkiln.training.objectives import OBJECTIVES
 from lmkiln.training.optimizer import Optimizer, rate_share
 
-# Beyond these, a larger pass is no faster.
-MOST_TOKENS = {"cpu": 4096, "mps": 8192, "cuda": 65536}
 # Runs shorter than this, in seconds, would not win back the time that compiling takes.
 COMPILE_FROM = {"cpu": 120, "cuda": 30}
-
-
-def micro_batch_tokens(job: Job, plan: Plan, model: PreTrainedModel, fast: bool, hardware: Hardware) -> int:
-    if not (tokens := job.execution.micro_batch_tokens):
-        config = model.config
-        layers = 2 if job.execution.activation_checkpointing else config.num_hidden_layers
-        token_bytes = layers * config.hidden_size * (100 if plan.precision == "fp32" else 70)
-        token_bytes += 0 if fast else 16 * config.vocab_size
-        room = hardware.activation_bytes(resident_bytes=18 * model.num_parameters())
-        tokens = 1 << (int(max(room / token_bytes, 256)).bit_length() - 1)
-        tokens = min(tokens, MOST_TOKENS[hardware.device.type])
-    return max(1, tokens >> job.halvings)
 
 
 def should_compile(job: Job, hardware: Hardware, one_shape: bool, expected_seconds: float) -> bool:
@@ -75,19 +61,27 @@ class Trainer:
         self.objective = OBJECTIVES["next_token"]
         self.hardware = Hardware(ranks.device, ranks.count)
         self.data = TrainingSet(tokens, plan.context_length)
-        self.model = base_model(job, plan, tokens).to(ranks.device)
-        self.obstacle = fast_path_obstacle(self.model, self.data.longest)
-        make_trainable(self.model, job, plan, tokens)
+        require_room(workload := Workload.of(job, plan, self.data, self.hardware))
+        self.hardware.limit_memory(job.execution.memory_gb)
+        self.model = base_model(job, plan, tokens, ranks)
+        self.obstacle = agreed_obstacle(self.model, self.data.longest, ranks)
+        make_trainable(self.model, job, tokens)
         self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
-        pass_tokens = micro_batch_tokens(job, plan, self.model, self.loss.fast, self.hardware)
-        self.layout = self.loss.layout(tokens.prompted, pass_tokens)
+        self.passes = fitting_passes(replace(workload, fast=self.loss.fast), job.halvings)
+        self.layout = self.loss.layout(tokens.prompted, self.passes.tokens)
         self.flops_per_token = flops_per_token(self.model, attended=self.data.longest)
         self.expected_seconds = self._expected_seconds()
         self.compiled = should_compile(
             job, self.hardware, self.loss.fast and not tokens.prompted, self.expected_seconds
         )
+        weight_type = DTYPES[job.train_config.weight_precision]
+        if not ranks.shards(job.execution.sharding):
+            ranks.settle(self.model, weight_type)
         self._speed_up()
-        self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding)
+        # After the probe, which weights of zero would fool.
+        if plan.optimizer == "muon" and not job.fine_tunes:
+            start_for_muon(self.model)
+        self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding, weight_type)
         self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=job.fine_tunes)
         # fp16 has too little range for small gradients, so its loss is scaled up as far as they stay finite.
         self.loss_scale = torch.tensor(2.0**16 if plan.precision == "fp16" else 1.0, device=ranks.device)
@@ -153,14 +147,13 @@ class Trainer:
 
     def _speed_up(self) -> None:
         fuse_activations(self.model)
-        # Weights only: rotary frequencies and other buffers need fp32.
-        for weight in self.model.parameters():
-            weight.data = weight.data.to(DTYPES[self.job.train_config.weight_precision])
+        if self.job.train_config.weight_precision == "fp32":
+            spare_input_casts(self.model)
         if self.loss.fast and self.plan.precision == "bf16" and not self.job.fine_tunes:
             narrow_residual_stream(self.model, torch.bfloat16)
         if self.ranks.device.type == "cpu" and self.ranks.count == 1 and not self.job.shape.lora:
             spare_tied_gradient(self.model)
-        if self.job.execution.activation_checkpointing:
+        if self.passes.recompute:
             if not self.model.supports_gradient_checkpointing:
                 raise KilnError(
                     f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
