@@ -150,7 +150,7 @@ def test_a_scheduled_model_stays_fresh_and_only_a_better_one_reaches_the_hub(pro
     assert hub.files(REPO)["model.safetensors"] == weights_of(1)
     recipe.write_text(RECIPE.replace("keep_rejected: 1", "keep_rejected: 0") + PUBLISHING)
     done = project.shell("PYTHONPROFILEIMPORTTIME=1 lmkiln retrain counting.yaml")
-    assert done.stdout.startswith("Unchanged: ")
+    assert done.stdout.startswith("Unchanged: this data and this recipe were judged as version 2. The champion is")
     assert not re.search(r"\| +(torch|transformers|datasets)$", done.stderr, re.MULTILINE)
     assert (records(), hub.files(REPO)["model.safetensors"]) == ((3, [1, 2], 1), weights_of(1))
 

@@ -96,13 +96,13 @@ def runs(
 
 
 def _cells(run: dict[str, Any]) -> list[str]:
-    score = run["holdout_bits_per_byte"]
+    score, by_hand = run["holdout_bits_per_byte"], (run["override"] or "").partition(",")[0].rstrip(".").lower()
     return [
         f"{datetime.fromisoformat(run['started']).astimezone():%Y-%m-%d %H:%M}",
         run["run_name"],
         run["status"],
         "" if score is None else f"{score:.4f}",
-        ", ".join(filter(None, [run["outcome"], run["champion"] and "champion"])),
+        ", ".join(filter(None, [by_hand or run["outcome"], run["champion"] and "champion"])),
         run["mlflow_url"],
     ]
 

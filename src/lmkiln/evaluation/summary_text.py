@@ -73,7 +73,7 @@ def verdict_line(summary: Summary) -> str:
     outcome, champion = summary["outcome"], summary["champion_version"]
     standing = f" The champion is version {champion}." if champion else ""
     if outcome == "unchanged":
-        return f"Unchanged: this data and this recipe have had their verdict.{standing}"
+        return f"Unchanged: this data and this recipe were judged as version {summary['model_version']}.{standing}"
     if outcome == "held":
         return printable(f"Held: {summary['verdict']}{standing} If that is meant, run `lmkiln train` once.")
     is_as_judged = summary["promoted"] == (outcome == "promoted")

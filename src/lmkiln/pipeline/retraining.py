@@ -26,6 +26,7 @@ from lmkiln.tracking.claims import close_abandoned_runs
 from lmkiln.tracking.client import connection, find_experiment, run_link
 from lmkiln.tracking.promotion import OVERRIDE_TAG, ROLLED_BACK_TO, VERDICT_TAG, prune_versions
 from lmkiln.tracking.registry import STAGE_OF, WEIGHTS_TAG, champion_of, model_folder, restore_if_lost, stored_copy
+from lmkiln.tracking.results import VERSION_TAG
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,11 @@ class Stop:
     run_id: str | None
     link: str
     champion: int | None
+    version: int | None = None
 
     def summary(self) -> Summary:
         standing = {"outcome": self.outcome, "verdict": self.verdict, "champion_version": self.champion}
+        standing |= {"model_version": self.version}
         return {"mlflow_run_id": self.run_id, "mlflow_url": self.link, "promoted": False, **standing, "published": None}
 
 
@@ -84,7 +87,8 @@ def find_unchanged(spec: Recipe, inputs: Inputs) -> Stop | None:
             or is_decided
             or (champion and champion.run_id == run.info.run_id)
         ):
-            return Stop("unchanged", run.data.tags[VERDICT_TAG], run.info.run_id, run_link(run), number)
+            version = int(run.data.tags[VERSION_TAG])
+            return Stop("unchanged", run.data.tags[VERDICT_TAG], run.info.run_id, run_link(run), number, version)
     return None
 
 
