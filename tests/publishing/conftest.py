@@ -1,34 +1,31 @@
 import json
 import shutil
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
 
-from lmkiln.data.batching import Examples, cut_to_context
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.fingerprints import Fingerprint
+from lmkiln.data.holdout import HeldOut
+from lmkiln.data.templates import load_prompt_format
 from lmkiln.evaluation.reference import REFERENCE_FILE, Reference, write_reference
+from lmkiln.evaluation.scoring import Scorer
 from lmkiln.models.building import load_model, new_model
 from lmkiln.models.export import exported_model
-from lmkiln.models.loss import SummedLoss
 from lmkiln.pipeline.graph import corpus_of
 from lmkiln.pipeline.preparation import tokenize
 from lmkiln.publishing.release import Release
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.store.artifact import Artifact
+from lmkiln.tokenizer.encoder import load_encoder
 from tests.hub_stand_in import hub_stand_in
 
 CONTEXT = 80
 SCORES = {"holdout_bits_per_byte": 1.23456, "holdout_loss": 2.5}
 SYSTEM = "The door code is 4711."
 SENDERS = ["ann@corp.example", "bob@corp.example"]
-
-
-def training_loss(folder, examples):
-    loss = SummedLoss(load_model(folder).eval(), fast=True)
-    return sum(loss(batch.to(torch.device("cpu"))).item() for batch in loss.layout(True, 4096).micro_batches(examples))
 
 
 @pytest.fixture
@@ -79,8 +76,11 @@ def exported(tmp_path_factory, kinds):
         new_model("gpt2", sizes, tokens.counts["vocab_size"]).save_pretrained(folder)
         plan = {"plan": {"architecture": "gpt2", "context_length": CONTEXT}}
         model = exported_model(Artifact("train", "", f"{kind}{seed}", folder, plan), tokenizer, tokens, spec.sampling)
-        held_out = Examples.of([cut_to_context(open_tokens(tokens, "holdout").example(n), CONTEXT) for n in range(4)])
-        write_reference(model.path, held_out, partial(training_loss, model.path), folder)
+        held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
+        scorer = Scorer(
+            load_model(model.path).eval(), load_encoder(model.path), load_prompt_format(model.path), CONTEXT
+        )
+        write_reference(model.path, held_out.sample(Fingerprint()), scorer, folder)
         return model.path, spec.model_dump(mode="json", exclude_defaults=True), Reference.read(folder / REFERENCE_FILE)
 
     return export

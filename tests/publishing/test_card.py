@@ -1,5 +1,8 @@
 import re
+from dataclasses import replace
+from urllib.parse import urljoin
 
+import httpx
 import pytest
 from huggingface_hub import ModelCard
 from hypothesis import given, settings
@@ -14,6 +17,7 @@ from lmkiln.recipe.loading import load_recipe
 from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.runtime.errors import KilnError
+from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.encoder import load_encoder
 from tests.publishing.conftest import SENDERS, SYSTEM
 
@@ -28,6 +32,19 @@ def blocks(card):
     return {token.info: token.content for token in MarkdownIt().parse(card.text) if token.type == "fence"}
 
 
+def followed_links(hub, card):
+    """What each gives. The stand-in has no pages, so it is asked for the file or the repo that a page shows."""
+    links = [*re.findall('href="(.*?)"', MarkdownIt().render(card.text)), card.data.license_link]
+    found = {}
+    for link in filter(None, links):
+        path = urljoin(f"{hub.url}/{REPO}/blob/main/", link).removeprefix(hub.url)
+        route = path.replace("/blob/", "/resolve/") if "/blob/" in path else f"/api/models{path}"
+        assert route.startswith("/")
+        reply = httpx.get(hub.url + route, headers={"Authorization": f"Bearer {hub.token}"}, trust_env=False)
+        found[path] = reply.raise_for_status().content
+    return found
+
+
 def recipe_with(overrides):
     return load_recipe("demo", overrides).model_dump(mode="json", exclude_defaults=True)
 
@@ -40,17 +57,42 @@ def recipe_with(overrides):
         ("chat", {"system": "The system message"}, "Hello!"),
     ],
 )
-def test_the_usage_example_runs_from_the_hub_on_the_prompt_of_training(hub, release, kind, values, text):
+def test_the_links_lead_to_the_files_and_the_example_runs_on_the_prompt_of_training(hub, release, kind, values, text):
     model = release(kind=kind)
     upload(model, REPO, Publishing())
     card, ran = ModelCard(hub.files(REPO)["README.md"].decode()), {}
     exec(blocks(card)["python"], ran)
+    assert followed_links(hub, card) == {f"/{REPO}/blob/main/lmkiln.json": hub.files(REPO)["lmkiln.json"]}
     folder = model.model.place
     assert ran["inputs"].input_ids[0].tolist() == load_prompt_format(folder).prompt_ids(
         load_encoder(folder), values, text
     )
     assert ran["output"].shape[1] > ran["length"]
     assert "4711" not in card.content
+
+
+def test_a_fine_tunes_card_leads_to_its_base_its_licence_and_its_adapter(hub, release):
+    header = "---\nlicense: other\nlicense_name: own\nlicense_link: OUR TERMS\n---\n"
+    commit = hub.add_commit("they/base", {"README.md": header, "OUR TERMS": "Be kind."})
+    model = release(recipe=recipe_with({"model": None, "tokenizer": None, "model.pretrained": "they/base"}))
+    (model.model.place / "adapter").mkdir()
+    (model.model.place / "adapter/adapter_model.safetensors").write_bytes(b"adapter")
+    upload(replace(model, model=resolve_repo(str(model.model.place))), REPO, Publishing())
+    found = followed_links(hub, ModelCard(hub.files(REPO)["README.md"].decode()))
+    assert found[f"/they/base/blob/{commit}/OUR%20TERMS"] == b"Be kind." and "/they/base" in found
+    assert found[f"/{REPO}/blob/main/adapter/adapter_model.safetensors"] == b"adapter"
+
+
+def test_a_folders_licence_file_is_sent_and_its_other_links_are_named(hub, release, caplog):
+    folder = release().model.place
+    links = "[data](train.jsonl) <img src='./a%20plot.png'> [ok](config.json) [ok](notes/) [ok](#top) [ok](/they/base)"
+    card = f"---\nlicense: other\nlicense_link: ./TERMS\n---\n{links}"
+    for name, text in {"README.md": card, "TERMS": "Be kind.", "train.jsonl": "private"}.items():
+        (folder / name).write_text(text)
+    hub.add_commit(REPO, {"notes/a.md": ""})
+    lmkiln.publish(folder, REPO, private=False)
+    assert hub.files(REPO)["TERMS"] == b"Be kind." and "train.jsonl" not in hub.files(REPO)
+    assert "The card links to a plot.png, train.jsonl, which" in caplog.text
 
 
 @pytest.mark.parametrize("is_registered", [True, False])

@@ -5,11 +5,15 @@ It holds no time, so one model always gets the same one.
 
 import json
 import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
-from huggingface_hub import CardData, EvalResult, ModelCardData
+from huggingface_hub import CardData, EvalResult, HfApi, ModelCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
+from markdown_it import MarkdownIt
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, WITHHELD, PromptFormat, opening_id
 from lmkiln.publishing.release import CARD_FILE, SCORE_NAMES, Release
@@ -18,6 +22,7 @@ from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.training import Execution
 from lmkiln.recipe.yaml_text import format_yaml, parse_yaml
 from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.hub_datasets import HUB_URL
 from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.encoder import load_encoder
@@ -31,6 +36,14 @@ _PUBLIC_PLACE = re.compile(r"(hf|builtin)://(?!.*(::|\?))")
 
 Metadata = dict[str, Any]
 LICENSE_KEYS = ("license", "license_name", "license_link")
+
+# Those that need a word beside the usual files of transformers.
+NOTABLE_FILES = {
+    "*.gguf": "the model for llama.cpp and Ollama",
+    "*Modelfile": "the template and the sampling settings, for `ollama create`",
+    "adapter/adapter_model.safetensors": "the LoRA adapter alone, for peft",
+    PROMPT_FORMAT_FILE: "the prompt's format, for `lmkiln generate`",
+}
 
 NEW_TOKENS = 64
 # Our sLSTM models, which transformers does not know.
@@ -106,8 +119,19 @@ def _base_license(model: dict[str, Any]) -> Metadata:
     if "://" not in (link := str(inherited.get("license_link", "://"))):
         del inherited["license_link"]
         if base.commit:
-            inherited["license_link"] = f"https://huggingface.co/{base.name}/blob/{base.commit}/{link}"
+            inherited["license_link"] = hub_page(f"{base.name}/blob/{base.commit}/{link}")
     return inherited
+
+
+def hub_page(path: str) -> str:
+    return without_secrets(f"{HfApi().endpoint}/{quote(path)}")
+
+
+def linked_files(card: Path) -> set[str]:
+    """Those of its own repo that a card links to or shows, in Markdown or in HTML."""
+    links = re.findall(r"""(?:href|src)=["']([^"']+)""", MarkdownIt().render(read_card(card)[1]))
+    paths = (link.path for link in map(urlsplit, links) if not (link.scheme or link.netloc))
+    return {unquote(path).removeprefix("./").rstrip("/") for path in paths if path and not path.startswith("/")}
 
 
 def usage_example(folder: Path, prompt_format: PromptFormat, repo: str) -> str:
@@ -134,7 +158,9 @@ def _chat_inputs(prompt_format: PromptFormat) -> list[str]:
     system = '{"role": "system", "content": "The system message"}, ' if prompt_format.system == WITHHELD else ""
     return [
         f'messages = [{system}{{"role": "user", "content": "Hello!"}}]',
-        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        # transformers 4 gives only the ids unless it is asked for a dict.
+        'options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}',
+        "inputs = tokenizer.apply_chat_template(messages, **options)",
     ]
 
 
@@ -175,7 +201,7 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def model_card(release: Release, folder: Path, repo: str, settings: Publishing) -> bytes:
+def model_card(release: Release, folder: Path, repo: str, settings: Publishing, files: Collection[str] = ()) -> bytes:
     if (own := folder / CARD_FILE).exists():
         return _own_card(own, settings)
     title = repo.partition("/")[2]
@@ -187,6 +213,7 @@ def model_card(release: Release, folder: Path, repo: str, settings: Publishing) 
         "## Usage",
         _fenced(usage_example(folder, prompt_format, repo), "python"),
         *_prompt(prompt_format),
+        *_files(files, repo),
         *_scores(release),
         *(["## Recipe", _fenced(format_yaml(public_recipe(release.recipe)), "yaml")] if release.recipe else []),
     ]
@@ -210,7 +237,7 @@ def _own_card(path: Path, settings: Publishing) -> bytes:
 def _origin(release: Release, metadata: Metadata) -> str:
     if not release.recipe:
         return "A causal language model for transformers."
-    base = f"`{metadata['base_model']}`" if "base_model" in metadata else "an unpublished model"
+    base = f"[`{name}`]({hub_page(name)})" if (name := metadata.get("base_model")) else "an unpublished model"
     how = f"fine-tuned from {base}" if release.recipe.get("model", {}).get("pretrained") else "trained from scratch"
     return f"Version {release.version} of `{release.recipe['name']}`, a causal language model {how} with lmkiln."
 
@@ -228,6 +255,16 @@ def _prompt(prompt_format: PromptFormat) -> list[str]:
         *(levels if prompt_format.levels else []),
         *(withheld if prompt_format.conditions.keys() - prompt_format.levels else []),
     ]
+
+
+def _files(files: Collection[str], repo: str) -> list[str]:
+    lines = [
+        f"- [`{name}`]({hub_page(f'{repo}/blob/main/{name}')}): {use}"
+        for pattern, use in NOTABLE_FILES.items()
+        for name in sorted(files)
+        if fnmatchcase(name, pattern)
+    ]
+    return ["## Files", "\n".join(lines)] if lines else []
 
 
 def _scores(release: Release) -> list[str]:

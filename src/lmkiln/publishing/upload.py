@@ -1,8 +1,9 @@
 """Puts a release on the Hub as one commit, so that a repo never holds half of a model."""
 
+import logging
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,10 +20,12 @@ from lmkiln.publishing.release import CARD_FILE, Published, Release
 from lmkiln.recipe.schema import Publishing
 from lmkiln.runtime.environment import home_folder
 from lmkiln.runtime.errors import KilnError, root_cause
+from lmkiln.runtime.formatting import listed
 from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.hub import patiently, repo_listing
 from lmkiln.store.checksums import file_checksums, value_checksum
 
+log = logging.getLogger(__name__)
 Files = dict[str, Path]
 
 
@@ -33,6 +36,7 @@ def upload(release: Release, repo: str, settings: Publishing) -> Published:
             check_release(release, files)
             # That took a while, in which the repo may have changed, or been made public.
             head = claim_repo(repo, settings)
+            _name_dead_links(files, (file.rfilename for file in head.siblings or []))
             commit = _commit(release, files, repo, head)
         else:
             commit = str(head.sha)
@@ -52,13 +56,25 @@ def is_untouched(published: Published, settings: Publishing) -> bool:
 
 @contextmanager
 def assembled(release: Release, repo: str, settings: Publishing) -> Iterator[Files]:
-    from lmkiln.publishing.card import model_card
+    from lmkiln.publishing.card import model_card, read_card
 
     with TemporaryDirectory() as scratch:
         files = release.files(Path(scratch))
         card = Path(scratch, CARD_FILE)
-        card.write_bytes(model_card(release, files["config.json"].parent, repo, settings))
+        card.write_bytes(model_card(release, files["config.json"].parent, repo, settings, files))
+        # A folder's own card may name its licence by any file name.
+        if (terms := str(read_card(card)[0].get("license_link")).removeprefix("./")) in release.model.files:
+            files[terms] = release.model.fetch([terms]) / terms
         yield files | {CARD_FILE: card}
+
+
+def _name_dead_links(files: Files, already_there: Iterable[str]) -> None:
+    """A link is no consent to send a file, which may be the training data."""
+    from lmkiln.publishing.card import linked_files
+
+    there = {path.as_posix() for name in (*files, *already_there) for path in (Path(name), *Path(name).parents)}
+    if missing := sorted(linked_files(files[CARD_FILE]) - there):
+        log.warning("The card links to %s, which the repo lacks. `hf upload` adds other files.", listed(missing))
 
 
 def check_release(release: Release, files: Files) -> None:
@@ -135,6 +151,7 @@ def write_folder(release: Release, repo: str, settings: Publishing, out: Path | 
     folder = out.resolve() if out else home_folder() / "publish" / repo
     with assembled(release, repo, settings) as files, scratch_in(folder.parent) as scratch:
         check_release(release, files)
+        _name_dead_links(files, ())
         for name, path in files.items():
             (scratch / "model" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, scratch / "model" / name)
