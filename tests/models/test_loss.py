@@ -123,7 +123,7 @@ def test_the_heads_fp16_gradient_is_that_of_fp32_far_past_the_range_of_fp16(shar
     hidden[:, 0], weight[:, 0] = 200, 0
     places, ids = np.arange(2000) // shared, np.where(np.arange(2000) % 4, 7, np.arange(2000) % 50)
     given = hidden.requires_grad_(), weight.requires_grad_()
-    found = torch.autograd.grad(head.head_loss(*given, Targets.at(places, ids), torch.float16), given)
+    found = torch.autograd.grad(head.head_loss(*given, Targets.at(places, ids, places), torch.float16), given)
     plain = torch.nn.functional.cross_entropy(hidden[places] @ weight.T, torch.tensor(ids), reduction="sum")
     exact = torch.autograd.grad(plain, given)
     assert exact[1].abs().max() > 4 * torch.finfo(torch.float16).max
@@ -173,3 +173,22 @@ def test_folded_layers_give_the_loss_and_gradients_of_transformers_own(tiny_mode
     fold_layers(model.train())
     assert [type(layer) is FoldedLayer for layer in model.model.layers] == [folds] * 2
     assert_same_step(ours(model, examples, 150, prompted), reference)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 150])
+def test_each_examples_log_probability_and_its_gradient_are_transformers_own(
+    tiny_model, fast, micro_batch_tokens, monkeypatch
+):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 2000)
+    model, examples, weights = tiny_model("llama"), random_forest(3, 12), torch.linspace(-1, 1, 12)
+    alone = [padded_reference(model, [example]) for example in examples]
+    model.zero_grad()
+    loss, found = SummedLoss(model, fast), torch.zeros(12)
+    for batch in loss.layout(True, micro_batch_tokens, together=2).micro_batches(Examples.of(examples)):
+        log_probs = loss(batch, lambda each: each)
+        (-log_probs @ weights[batch.members]).backward()
+        found[batch.members] = log_probs.detach()
+    assert (-found).tolist() == pytest.approx([value for value, _ in alone], rel=2e-5)
+    expected = weights @ torch.stack([gradient for _, gradient in alone])
+    assert (gradients(model) - expected).norm() <= 2e-5 * expected.norm()

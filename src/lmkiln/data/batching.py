@@ -59,6 +59,11 @@ class Examples:
         return int(np.count_nonzero(self.targets >= 0))
 
 
+def members_of(rows: np.ndarray, together: int) -> np.ndarray:
+    """The numbers of the examples in these rows, if each row has `together` of them."""
+    return (rows[:, None] * together + np.arange(together)).ravel()
+
+
 def shuffled(places: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarray:
     """Which of `count` numbers stand at these places in an epoch."""
     if count <= MOST_KEPT:

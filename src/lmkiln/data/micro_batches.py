@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lmkiln.data.batching import Examples
+from lmkiln.data.batching import Examples, members_of
 
 SMALLEST_BLOCK = 32
 # Each block copies its ancestors' keys. Blocks grow with the examples, so that the copies stay within this multiple.
@@ -27,23 +27,26 @@ class Targets:
     counts: torch.Tensor  # how many targets each place has
     rows: torch.Tensor  # for each target, its index in `places`; ascending
     ids: torch.Tensor  # ascending within a place
+    owners: torch.Tensor  # for each target, which of the batch's `members` it belongs to
     starts: np.ndarray  # each place's first target; on the host, so that slicing by it never waits for a GPU
 
     @classmethod
-    def one_each(cls, places: np.ndarray, ids: np.ndarray) -> Self:
+    def one_each(cls, places: np.ndarray, ids: np.ndarray, owners: np.ndarray) -> Self:
         """For places that are distinct and ascending, and so need no sorting."""
         starts = np.arange(len(places) + 1)
-        return cls(
-            long_tensor(places), long_tensor(np.ones_like(places)), long_tensor(starts[:-1]), long_tensor(ids), starts
-        )
+        return cls._of(starts, places=places, counts=np.ones_like(places), rows=starts[:-1], ids=ids, owners=owners)
 
     @classmethod
-    def at(cls, places: np.ndarray, ids: np.ndarray) -> Self:
+    def at(cls, places: np.ndarray, ids: np.ndarray, owners: np.ndarray) -> Self:
         order = np.lexsort((ids, places))
         distinct, counts = np.unique(places, return_counts=True)
         rows = np.repeat(np.arange(len(distinct)), counts)
         starts = np.concatenate([[0], counts.cumsum()])
-        return cls(long_tensor(distinct), long_tensor(counts), long_tensor(rows), long_tensor(ids[order]), starts)
+        return cls._of(starts, places=distinct, counts=counts, rows=rows, ids=ids[order], owners=owners[order])
+
+    @classmethod
+    def _of(cls, starts: np.ndarray, **arrays: np.ndarray) -> Self:
+        return cls(starts=starts, **{name: long_tensor(array) for name, array in arrays.items()})
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Tree:
 class Batch:
     ids: torch.Tensor  # [1, tokens] with a tree, else [rows, width]
     targets: Targets
+    members: torch.Tensor  # which of the examples it holds; ascending
     tree: Tree | None = None
 
     def to(self, device: torch.device) -> "Batch":
@@ -81,10 +85,14 @@ def _move(value: Any, device: torch.device) -> Any:
     return value
 
 
-def sorted_by_prefix(examples: Examples) -> Examples:
+def prefix_order(examples: Examples) -> np.ndarray:
     # Big-endian bytes sort as their numbers do.
     words = np.ascontiguousarray(examples.inputs + 1, dtype=">u4")
-    return examples[words.view(f"S{4 * words.shape[1]}").ravel().argsort(kind="stable")]
+    return words.view(f"S{4 * words.shape[1]}").ravel().argsort(kind="stable")
+
+
+def sorted_by_prefix(examples: Examples) -> Examples:
+    return examples[prefix_order(examples)]
 
 
 def unshared_tokens(examples: Examples) -> np.ndarray:
@@ -94,8 +102,8 @@ def unshared_tokens(examples: Examples) -> np.ndarray:
     return fresh
 
 
-def tree_batch(examples: Examples) -> Batch:
-    """Lay out examples that are sorted by prefix."""
+def tree_batch(examples: Examples, numbers: np.ndarray | None = None) -> Batch:
+    """Lay out examples that are sorted by prefix. `numbers` are their places among those that they were taken from."""
     fresh = unshared_tokens(examples)
     rows, depths = np.nonzero(fresh)
     # Each cell's token in the forest: its own if it is fresh, else that of the cell above.
@@ -113,7 +121,13 @@ def tree_batch(examples: Examples) -> Batch:
     )
     learned = examples.targets >= 0
     tree = Tree(positions, long_tensor(ancestors), torch.from_numpy(visible)[:, None])
-    return Batch(ids, Targets.at(nodes[learned], examples.targets[learned]), tree)
+    members, owners = _owners(np.arange(len(examples)) if numbers is None else numbers, learned)
+    return Batch(ids, Targets.at(nodes[learned], examples.targets[learned], owners), members, tree)
+
+
+def _owners(numbers: np.ndarray, learned: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+    members = np.sort(numbers)
+    return long_tensor(members), np.repeat(np.searchsorted(members, numbers), learned.sum(axis=1))
 
 
 def _blocks(paths: np.ndarray, depths: np.ndarray, ends: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
@@ -134,47 +148,54 @@ class Layout:
     micro_batch_tokens: int
     # Rows are padded to a multiple of this, for models that work in chunks and for graphs of one shape.
     row_multiple: int = 1
+    # This many consecutive examples always lie in one micro-batch: the loss of a pair needs both of its answers.
+    together: int = 1
 
     def micro_batches(self, examples: Examples, rank: int = 0, ranks: int = 1) -> list[Batch]:
         """Every rank gets equally many, and at least one: ranks wait for each other inside a pass."""
-        useful = examples if examples.lengths.all() else examples[examples.lengths > 0]
+        numbers = np.flatnonzero(examples.lengths.reshape(-1, self.together).any(axis=1).repeat(self.together))
+        useful = examples if len(numbers) == len(examples) else examples[numbers]
         groups = self._tree_groups(useful, ranks) if self.share_prefixes else self._row_groups(useful, ranks)
-        groups += (useful[:0] for _ in range(len(groups), _round_up(max(len(groups), 1), ranks)))
+        groups += (numbers[:0] for _ in range(len(groups), _round_up(max(len(groups), 1), ranks)))
         return [
-            tree_batch(group) if self.share_prefixes and len(group) else self._row_batch(group)
+            (tree_batch if self.share_prefixes and len(group) else self._row_batch)(useful[group], numbers[group])
             for group in groups[rank::ranks]
         ]
 
-    def _tree_groups(self, examples: Examples, ranks: int) -> list[Examples]:
+    def _tree_groups(self, examples: Examples, ranks: int) -> list[np.ndarray]:
         """Runs of neighbours in prefix order, with about equally many tokens to compute."""
         if not len(examples):
             return []
-        ordered = sorted_by_prefix(examples)
-        tokens = unshared_tokens(ordered).sum(axis=1).cumsum()
+        order = prefix_order(examples)
+        places = order.argsort()
+        costs = unshared_tokens(examples[order]).sum(axis=1)[places].reshape(-1, self.together).sum(axis=1)
+        sets = places[:: self.together].argsort()
+        tokens = costs[sets].cumsum()
         count = _round_up(-(-int(tokens[-1]) // self.micro_batch_tokens), ranks)
         cuts = np.unique([0, *np.searchsorted(tokens, np.linspace(0, tokens[-1], count + 1)[1:], side="right")])
-        return [ordered[start:stop] for start, stop in pairwise(cuts)]
+        return [order[np.sort(places[members_of(sets[start:stop], self.together)])] for start, stop in pairwise(cuts)]
 
-    def _row_groups(self, examples: Examples, ranks: int) -> list[Examples]:
+    def _row_groups(self, examples: Examples, ranks: int) -> list[np.ndarray]:
         """Longest first, so that the rows of a group are of similar length."""
-        widths = _round_up(examples.lengths, self.row_multiple)
+        widths = _round_up(examples.lengths, self.row_multiple).reshape(-1, self.together).max(axis=1)
         order = np.argsort(-widths, kind="stable")
-        most_rows, groups, start = -(-len(order) // ranks), [], 0
+        most_sets, groups, start = -(-len(order) // ranks), [], 0
         while start < len(order):
-            rows = min(max(self.micro_batch_tokens // int(widths[order[start]]), 1), most_rows)
-            groups.append(examples[order[start : start + rows]])
-            start += rows
+            count = min(max(self.micro_batch_tokens // int(self.together * widths[order[start]]), 1), most_sets)
+            groups.append(members_of(order[start : start + count], self.together))
+            start += count
         return groups
 
-    def _row_batch(self, examples: Examples) -> Batch:
+    def _row_batch(self, examples: Examples, numbers: np.ndarray) -> Batch:
         """Padding lies to the right of all that is scored, so a causal model needs no mask for it."""
         rows, width = examples.inputs.shape
         ids = np.zeros((max(rows, 1), _round_up(width, self.row_multiple)), np.int64)
         ids[:rows, :width] = np.maximum(examples.inputs, 0)
         learned = np.zeros(ids.shape, bool)
         learned[:rows, :width] = examples.targets >= 0
-        targets = examples.targets[learned[:rows, :width]]
-        return Batch(long_tensor(ids), Targets.one_each(np.flatnonzero(learned), targets))
+        members, owners = _owners(numbers, learned[:rows])
+        targets = Targets.one_each(np.flatnonzero(learned), examples.targets[learned[:rows, :width]], owners)
+        return Batch(long_tensor(ids), targets, members)
 
 
 def _round_up(value: Any, multiple: int) -> Any:

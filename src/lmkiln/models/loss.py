@@ -1,16 +1,20 @@
 """Backbone, head and cross-entropy as one module: this is what gets wrapped for several devices.
 
 The head runs a chunk of tokens at a time. The gradient of the logits is their softmax less the targets, so it is taken
-while the chunk is at hand, and the logits are never kept.
+while the chunk is at hand, and the logits are never kept. An objective that weighs each example by its score
+knows the weights only after the last chunk, so there the backward pass computes the earlier chunks again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import count, starmap
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from lmkiln.data.batching import Examples
@@ -128,6 +132,40 @@ def _accumulate(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
     return part.float() if total is None else total.add_(part)
 
 
+def target_log_probs(
+    states: torch.Tensor, head: Callable[[torch.Tensor], torch.Tensor], targets: Targets, places_at_once: int
+) -> torch.Tensor:
+    """Of each target, from the states of the places."""
+
+    def chunk(states: torch.Tensor, start: int) -> torch.Tensor:
+        pairs = slice(targets.starts[start], targets.starts[start + len(states)])
+        return head(states).float().log_softmax(-1)[targets.rows[pairs] - start, targets.ids[pairs]]
+
+    *earlier, last = zip(states.split(places_at_once), count(0, places_at_once))
+    forgetful = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
+    return torch.cat([*starmap(forgetful, earlier), chunk(*last)])
+
+
+def example_log_probs(batch: Batch, of_targets: torch.Tensor) -> torch.Tensor:
+    """Unlike index_add, this sums in a fixed order on a GPU."""
+    return of_targets.new_zeros(len(batch.members)).index_put((batch.targets.owners,), of_targets, accumulate=True)
+
+
+def _head_log_probs(hidden: torch.Tensor, head: torch.nn.Module, targets: Targets, dtype: torch.dtype) -> torch.Tensor:
+    weight, new_rows = table_parts(head)
+    padded = _padded(weight, dtype)
+
+    def logits_of(states: torch.Tensor) -> torch.Tensor:
+        logits = product(states, padded)
+        if new_rows:
+            logits.index_add_(1, new_rows[0], product(states, new_rows[1]))
+        return logits[:, : len(weight)]
+
+    # Half a chunk, since these are kept in fp32.
+    at_once = max(1, LOGITS_PER_CHUNK[hidden.device.type] // 2 // len(weight))
+    return target_log_probs(hidden.to(dtype), logits_of, targets, at_once)
+
+
 class SummedLoss(torch.nn.Module):
     """`fast` takes our attention and head. Otherwise padded rows go through the model's own forward pass."""
 
@@ -140,21 +178,26 @@ class SummedLoss(torch.nn.Module):
         else:
             use_linear_scan(model)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch, objective: Callable[[torch.Tensor], torch.Tensor] | None = None) -> torch.Tensor:
+        """The sum over the tokens, or what an `objective` makes of each example's log-probability."""
         targets = batch.targets
         with torch.autocast(batch.ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.fast:
                 hidden = hidden_states(self.model, batch).index_select(0, targets.places)
-                weight, new_rows = table_parts(self.model.get_output_embeddings())
-                return head_loss(hidden, weight, targets, self.dtype, new_rows)
+                head = self.model.get_output_embeddings()
+                if not objective:
+                    weight, new_rows = table_parts(head)
+                    return head_loss(hidden, weight, targets, self.dtype, new_rows)
+                return objective(example_log_probs(batch, _head_log_probs(hidden, head, targets, self.dtype)))
             balance = balance_weight(self.model) if self.training else 0
             routing = {"output_router_logits": True, "attention_mask": _unpadded(batch)} if balance else {}
             output = self.model(input_ids=batch.ids, use_cache=False, **routing)
         logits = output.logits.flatten(0, 1).index_select(0, targets.places[targets.rows])
-        loss = F.cross_entropy(logits.float(), targets.ids, reduction="sum")
+        loss = F.cross_entropy(logits.float(), targets.ids, reduction="none" if objective else "sum")
+        loss = objective(example_log_probs(batch, -loss)) if objective else loss
         if balance and torch.is_tensor(imbalance := output.aux_loss):
             # It adds to the gradient and not to the value, so that the curves of all models can be compared.
-            return loss + balance * len(targets.ids) * (imbalance - imbalance.detach())
+            return loss + balance * len(batch.members if objective else targets.ids) * (imbalance - imbalance.detach())
         return loss
 
     @torch.compiler.set_stance("force_eager")
@@ -172,8 +215,8 @@ class SummedLoss(torch.nn.Module):
         used = {getattr(node, "variable", None) for node in reached}
         return any(weight.requires_grad and weight not in used for weight in self.parameters())
 
-    def layout(self, prompted: bool, micro_batch_tokens: int) -> Layout:
-        return Layout(self.fast and prompted, micro_batch_tokens, row_multiple(self.model))
+    def layout(self, prompted: bool, micro_batch_tokens: int, together: int = 1) -> Layout:
+        return Layout(self.fast and prompted, micro_batch_tokens, row_multiple(self.model), together)
 
     @contextmanager
     def plain_model(self) -> Iterator[PreTrainedModel]:

@@ -158,7 +158,7 @@ class Trainer:
                 raise KilnError(
                     f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
                 )
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
             if self.loss.fast:
                 fold_layers(self.model)
