@@ -1,5 +1,7 @@
+import re
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
@@ -9,6 +11,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.tracking import curves
 from lmkiln.tracking.claims import Claim
 from lmkiln.tracking.client import connection
+from lmkiln.tracking.results import log_start
 from lmkiln.tracking.runs import RunDescription
 from lmkiln.tracking.server import MLFLOW, start_mlflow
 
@@ -42,6 +45,20 @@ def test_a_history_told_twice_is_kept_once_also_past_the_size_of_one_request(cli
             for step in range(1, last + 1):
                 listen(point(step))
     assert steps(client, run_id) == list(range(1, 901))
+
+
+def test_the_review_shows_the_loss_and_the_latest_samples_while_it_trains(client, name, run_id, monkeypatch):
+    def page():
+        return Path(client.download_artifacts(run_id, "review.html")).read_text()
+
+    monkeypatch.setattr(curves, "SECONDS_BETWEEN_PLOTS", 0.1)
+    log_start(Claim(name, "key"), RunDescription())
+    with curves.sending_curves(run_id) as listen:
+        for step in (1, 2):
+            listen({"kind": "samples", "step": step, "texts": [f"</div> number {step}"]})
+            listen(point(step))
+            wait_for(lambda: f"As of step {step}." in page())  # noqa: B023
+    assert re.findall("<img|&lt;/div&gt; number .", page()) == ["<img", "&lt;/div&gt; number 2"]
 
 
 def test_a_resumed_run_continues_its_system_metrics(client, run_id, monkeypatch):

@@ -77,14 +77,14 @@ class TrackedRun(ExitStack):
 
     def recording(self, build: Callable[[Listener], TrainedWeights]) -> TrainedWeights:
         from lmkiln.tracking.claims import ending_as_the_block_does
-        from lmkiln.tracking.client import curves_link
+        from lmkiln.tracking.client import run_link
         from lmkiln.tracking.curves import sending_curves
         from lmkiln.tracking.results import log_start
 
         self.enter_context(ending_as_the_block_does(self.claim))
         self.run = run = log_start(self.claim, self.describe())
         self._show(run)
-        log.info("Curves: %s", curves_link(run))
+        log.info("Review: %s", run_link(run))
         with sending_curves(run.info.run_id) as listen:
             weights = build(listen)
             for event in weights.history if weights.cached else []:

@@ -3,14 +3,12 @@
 While MLflow does not answer, its client tries again for about four minutes. That must not look like a hang.
 """
 
-import json
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlencode
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
@@ -27,7 +25,6 @@ log = logging.getLogger(__name__)
 DEFAULT_EXPERIMENT_ID = "0"
 SWEEP_TAG = "lmkiln.sweep"
 REVIEW_TAG, REVIEW_FILE = "lmkiln.review", "review.html"
-TRAINING_MODE = "workflowType=machine_learning"
 SECONDS_WHEN_FAILING, SECONDS_WHEN_STOPPED = 100, 5
 SECONDS_BETWEEN_NOTICES = 300
 
@@ -118,27 +115,13 @@ def unless_missing(get: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run_link(run: Run) -> str:
-    return _address() + run_route(run)
-
-
-def curves_link(run: Run) -> str:
-    return _address() + curves_route(run)
+    external = external_tracking_uri() or ""
+    base = without_secrets(external.rstrip("/")) if external.startswith("http") else mlflow_ui()
+    return f"{base}/{run_route(run)}"
 
 
 def run_route(run: Run) -> str:
     """Its review. A sweep's ranking is in the overview, and a run of an earlier release opens on its curves."""
     tags = run.data.tags
     tab = f"/artifacts/{REVIEW_FILE}" if REVIEW_TAG in tags else "" if SWEEP_TAG in tags else "/model-metrics"
-    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}{tab}?{TRAINING_MODE}"
-
-
-def curves_route(run: Run) -> str:
-    """The loss alone. Among the run's own charts it lies below the fold."""
-    shown = {"runs": [run.info.run_id], "experiments": [run.info.experiment_id], "metric": "loss"}
-    query = {key: json.dumps(value) for key, value in (shown | {"plot_metric_keys": ["loss"]}).items()}
-    return f"#/metric/loss?{urlencode(query)}&x_axis=step&{TRAINING_MODE}"
-
-
-def _address() -> str:
-    external = external_tracking_uri() or ""
-    return f"{without_secrets(external.rstrip('/')) if external.startswith('http') else mlflow_ui()}/"
+    return f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}{tab}?workflowType=machine_learning"

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
@@ -16,6 +16,7 @@ from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
 from lmkiln.runtime.errors import KilnError, first_line
 from lmkiln.tracking.client import connection, on_the_way_out
+from lmkiln.tracking.review import show_progress
 from lmkiln.tracking.runs import log_parameters
 from lmkiln.training.job import HISTORY, Event
 from lmkiln.training.launcher import Listener
@@ -26,6 +27,8 @@ FEWEST_SECONDS_BETWEEN, MOST_SECONDS_BETWEEN = 3, 30
 GAP_AS_SHARE_OF_RUN = 0.5
 SECONDS_FOR_A_SEND = 2
 SECONDS_BETWEEN_READINGS = 15
+# The review is drawn again when the run is older by this factor and these seconds.
+PLOT_FACTOR, SECONDS_BETWEEN_PLOTS = 1.1, 30
 
 
 @dataclass
@@ -33,10 +36,16 @@ class Curves:
     run_id: str
     unsent: list[tuple[int, Event]]
     last_steps: dict[str, int] | None = None
+    history: list[Event] = field(default_factory=list)
 
     def add(self, event: Event) -> None:
         if event["kind"] in HISTORY:
             self.unsent.append((int(time.time() * 1000), event))
+            self.history.append(event)
+
+    def plot(self) -> None:
+        with connection() as client:
+            show_progress(client, client.get_run(self.run_id), self.history[:])
 
     def send(self) -> None:
         if taken := self.unsent[:]:
@@ -91,10 +100,13 @@ def sending_curves(run_id: str) -> Iterator[Listener]:
 
 
 def _keep_sending(curves: Curves, ended: threading.Event) -> None:
-    began, was_failing = time.monotonic(), False
+    began, plotted, was_failing = time.monotonic(), 0.0, False
     while not ended.wait(_gap(time.monotonic() - began)):
         try:
             curves.send()
+            if (age := time.monotonic() - began) >= PLOT_FACTOR * plotted + SECONDS_BETWEEN_PLOTS:
+                plotted = age
+                curves.plot()
             was_failing = False
         except Exception as error:  # whatever it was, the points wait for the next turn
             if not was_failing:

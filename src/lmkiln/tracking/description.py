@@ -9,7 +9,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
 from lmkiln.runtime.formatting import printable, shortened
-from lmkiln.tracking.client import REVIEW_TAG, curves_route, run_route
+from lmkiln.tracking.client import REVIEW_TAG, run_route
 from lmkiln.tracking.review import Headline, replace_headline
 
 NOTE_TAG = "mlflow.note.content"
@@ -62,7 +62,7 @@ def _markdown(headline: Headline) -> str:
 
 def _links(run: Run) -> str:
     """Within MLflow they name no server, so they hold when it moves."""
-    pages = {"Review": run_route(run), "Curves": curves_route(run)} if REVIEW_TAG in run.data.tags else {}
+    pages = {"Review": run_route(run)} if REVIEW_TAG in run.data.tags else {}
     pages["Prefect run"] = run.data.tags.get(FLOW_RUN_TAG, "")
     return " · ".join(f"[{title}]({page})" for title, page in pages.items() if page)
 

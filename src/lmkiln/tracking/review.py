@@ -33,7 +33,6 @@ BASE_SCORE = "base_bits_per_byte"
 SAMPLES_SHOWN = 4
 SAMPLE_CHARACTERS = 300
 HEADLINE_CHARACTERS = 1000
-HEADLINE = re.compile('<p id="headline">.*?</p>')
 # In a window of 1280 by 800, with MLflow's panels open, it has 490 by 590 pixels.
 PAGE = """<!DOCTYPE html>
 <meta charset="utf-8">
@@ -51,11 +50,14 @@ th, td { text-align: left; vertical-align: top; padding: 3px 10px 3px 0; border-
 <table id="samples"><tr>{% for title in titles %}<th>{{ title }}</th>{% endfor %}</tr>
 {% for row in samples %}<tr>{% for sample in row %}<td>{{ sample }}</td>{% endfor %}</tr>
 {% endfor %}</table>
-{% else %}<p>The loss and the samples show here once the model is scored. Until then, see Model metrics.</p>
+{% else %}<div id="progress"><p>The loss shows here after half a minute. Model metrics has it live.</p></div>
 {% endif %}{% if changes %}<h2>Changes since the champion (version {{ champion }})</h2>
 <ul id="changes">{% for kind, line in changes %}<li><b>{{ kind }}:</b> {{ line }}</li>
 {% endfor %}</ul>
 {% endif %}{{ report }}"""
+PROGRESS = """<div id="progress"><p>As of step {{ step }}. Model metrics has the curves live.</p>
+<img alt="The loss by step" src="data:image/svg+xml;base64,{{ plot }}">
+{% if samples %}<h2>Samples</h2>{% for sample in samples %}<p>{{ sample }}</p>{% endfor %}{% endif %}</div>"""
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,24 @@ def write_review(client: MlflowClient, run: Run, headline: Headline, rival: Run 
 
 def replace_headline(client: MlflowClient, run: Run, headline: Headline) -> None:
     """The rest of the page is a record."""
+    _replace(client, run, '<p id="headline">.*?</p>', str(headline.html()))
+
+
+def show_progress(client: MlflowClient, run: Run, history: list[Event]) -> None:
+    """Until the model is scored: the loss so far, and the latest samples."""
+    if steps := [event["step"] for event in history if event["kind"] == "point"]:
+        texts = next((event["texts"] for event in reversed(history) if event["kind"] == "samples"), [])
+        section = Template(PROGRESS, autoescape=True).render(
+            step=f"{max(steps):,}",
+            plot=b64encode(loss_plot(history).encode()).decode(),
+            samples=[_shown(text, SAMPLE_CHARACTERS) for text in texts[:SAMPLES_SHOWN]],
+        )
+        _replace(client, run, '<div id="progress">.*?</div>', section)
+
+
+def _replace(client: MlflowClient, run: Run, element: str, markup: str) -> None:
     page = _artifact_text(client, run, REVIEW_FILE)
-    if (new := HEADLINE.sub(lambda _: str(headline.html()), page, count=1)) != page:
+    if (new := re.sub(element, lambda _: markup, page, count=1, flags=re.DOTALL)) != page:
         client.log_text(run.info.run_id, new, REVIEW_FILE)
 
 
