@@ -63,6 +63,7 @@ def summary_text(summary: Summary) -> str:
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         verdict_line(summary),
         f"Model:  {summary['model_dir']}",
+        *([f"GGUF:   {summary['gguf_file']}"] if summary.get("gguf_file") else []),
         *links,
         f"Try it: {_generate_command(summary)}",
     ]

@@ -3,11 +3,13 @@
 import filecmp
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from lmkiln.exports.destination import scratch_in
+from lmkiln.exports.gguf_export import export_gguf
 from lmkiln.exports.model_files import write_adapter, write_transformers
 from lmkiln.models.files import is_model_file
+from lmkiln.recipe.schema import GgufType
 from lmkiln.runtime.errors import KilnError, did_you_mean
 from lmkiln.runtime.formatting import listed
 from lmkiln.sources.repos import Repo
@@ -22,6 +24,7 @@ class Format(NamedTuple):
 FORMATS = {
     "transformers": Format(write_transformers),
     "adapter": Format(write_adapter),
+    "gguf": Format(export_gguf, get_args(GgufType)),
 }
 
 

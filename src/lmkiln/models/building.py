@@ -19,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lmkiln.models.architectures import SLSTM_ARCHITECTURE, config_class, slstm_config_class
 from lmkiln.models.devices import CPU, Hardware
+from lmkiln.models.files import VOCABULARY_KEYS
 from lmkiln.models.frozen import FrozenLinear, freeze, place, thaw
 from lmkiln.models.loss import balance_weight
 from lmkiln.models.weight_files import read_tensors, stored_in, usual_type
@@ -33,7 +34,6 @@ SHARE_FOR_WEIGHTS = 0.8
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size")
 # Where checkpoints with a vision part keep the text part's weights, as transformers 4 and 5 write them.
 TEXT_PART_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 

@@ -12,8 +12,7 @@ from pydantic import ValidationError
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE
 from lmkiln.data.tokens import TokenFiles
-from lmkiln.models.building import VOCABULARY_KEYS
-from lmkiln.models.files import fetch_model
+from lmkiln.models.files import VOCABULARY_KEYS, fetch_model
 from lmkiln.recipe.schema import Sampling
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts

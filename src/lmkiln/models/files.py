@@ -8,10 +8,13 @@ from lmkiln.data.templates import PROMPT_FORMAT_FILE
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import listed
 from lmkiln.sources.repos import Repo
+from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
+from lmkiln.tokenizer.stages import imported_tokenizer
 
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 SETTINGS = ("config.json", "generation_config.json", PROMPT_FORMAT_FILE)
+VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size")
 # Whatever transformers would load. Nothing else in a folder is exported or sent, and nothing else in a repo is removed.
 MODEL_FILES = (
     "*.safetensors", "*.index.json", "pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack", "adapter_model.bin",
@@ -37,6 +40,13 @@ def fetch_model(repo: Repo) -> Path:
             f"{repo.name} is not a model: it needs config.json and weights, but holds {listed(repo.files)}."
         )
     return repo.fetch([*weights, *(name for name in SETTINGS if name in repo.files)])
+
+
+def tokenizer_folder(repo: Repo) -> Path:
+    """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
+    if PROMPT_FORMAT_FILE in repo.files:
+        return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, PROMPT_FORMAT_FILE])
+    return imported_tokenizer(repo, []).path
 
 
 def _adapter_refusal(repo: Repo) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 from lmkiln.data.templates import load_prompt_format
 from lmkiln.evaluation.prompts import every_combination
 from lmkiln.models.export import saved_sampling
-from lmkiln.models.files import fetch_model
-from lmkiln.pipeline.model_names import resolve_model, tokenizer_folder
+from lmkiln.models.files import fetch_model, tokenizer_folder
+from lmkiln.pipeline.model_names import resolve_model
 from lmkiln.recipe.loading import changed_sampling
 from lmkiln.tokenizer.encoder import load_encoder
 

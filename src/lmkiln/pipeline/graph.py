@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from lmkiln.data.documents import Documents
 from lmkiln.data.tokens import TokenFiles
+from lmkiln.exports.gguf_export import check_convertible
 from lmkiln.models.checking import check_architecture
 from lmkiln.pipeline.context import Context, Stages, Step, step
+from lmkiln.pipeline.exporting import Exported, check_exporting, export
 from lmkiln.pipeline.preparation import (
     Inputs,
     download,
@@ -51,6 +53,7 @@ class Candidate:
 class Trained:
     candidate: Candidate
     registered: "Registered"
+    exported: Exported | None
     published: Published | None
 
 
@@ -77,6 +80,7 @@ def publish(after: object, spec: Recipe) -> Published:
 def check_recipe(spec: Recipe) -> None:
     """What would otherwise fail only after the data is prepared, or the model trained."""
     check_architecture(spec.model.part(Shape))
+    check_exporting(spec)
     check_publishing(spec.publish)
 
 
@@ -96,6 +100,8 @@ def prepare_from(
 
 def train_candidate(context: Context, spec: Recipe, data: Prepared) -> Candidate:
     planned, start = data.warm_start.starting(spec, data.inputs)
+    if spec.export.gguf and not context.dry_run:
+        check_convertible(data.tokens, data.tokenizer, start.model, planned.model.part(Shape))
     with TrackedRun(context, spec.name, data.report) as tracked:
         weights = context.run(train, data.tokens, data.tokenizer, start, planned, tracked)
         evaluated = context.run(
@@ -111,8 +117,10 @@ def deliver(context: Context, spec: Recipe, data: Prepared, candidate: Candidate
         context.orchestrator.announce(
             spec.name, registered.outcome, registered.version, registered.verdict, registered.link
         )
-    published = context.run(publish, registered, spec) if spec.publish.repo and registered.champion else None
-    return Trained(candidate, registered, published)
+    exported = context.run(export, registered, spec) if spec.export.gguf else None
+    is_published = spec.publish.repo and registered.champion
+    published = context.run(publish, exported or registered, spec) if is_published else None
+    return Trained(candidate, registered, exported, published)
 
 
 def train_model(context: Context, spec: Recipe, data: Prepared) -> Trained:
@@ -124,6 +132,7 @@ def lend_ranks(context: Context, spec: Recipe, data: Prepared) -> None:
 
 
 def plan(spec: Recipe) -> Stages:
+    check_exporting(spec)
     context = Context(dry_run=True)
     train_model(context, spec, prepare(context, spec))
     return context.stages

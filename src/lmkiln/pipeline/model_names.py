@@ -1,11 +1,8 @@
-"""From a folder, a Hub id or NAME@champion to the files of a model and of its tokenizer."""
+"""From a folder, a Hub id or NAME@champion to the files of a model."""
 
 from pathlib import Path
 
-from lmkiln.data.templates import PROMPT_FORMAT_FILE
 from lmkiln.sources.repos import Repo, resolve_repo
-from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
-from lmkiln.tokenizer.stages import imported_tokenizer
 
 
 def name_and_label(model: str) -> tuple[str, str] | None:
@@ -22,10 +19,3 @@ def resolve_model(model: str) -> Repo:
 
     with connection() as client:
         return resolve_repo(str(model_folder(client, named_version(client, *registered))))
-
-
-def tokenizer_folder(repo: Repo) -> Path:
-    """Our own exports hold the very tokenizer that they were trained with. Others' may come in any format."""
-    if PROMPT_FORMAT_FILE in repo.files:
-        return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, PROMPT_FORMAT_FILE])
-    return imported_tokenizer(repo, []).path

@@ -39,7 +39,7 @@ def find_publication(name: str, settings: Publishing) -> Published:
 def publish_champion(name: str, settings: Publishing) -> Published:
     from lmkiln.publishing.upload import upload
     from lmkiln.tracking.client import connection
-    from lmkiln.tracking.published import record_publication, release_of
+    from lmkiln.tracking.published import Publication, record_publication, release_of
     from lmkiln.tracking.registry import champion_of
 
     # The champion is read under the lock, so of two runs the later one never sends the older model.
@@ -48,19 +48,19 @@ def publish_champion(name: str, settings: Publishing) -> Published:
             return published
         if not (champion := champion_of(client, name)):
             raise KilnError(f"{name} has no champion to publish. Choose one with `lmkiln promote {name} VERSION`.")
-        published = upload(release_of(client, champion), str(settings.repo), settings)
-        record_publication(client, name, settings, published)
+        published = upload(release := release_of(client, champion), str(settings.repo), settings)
+        record_publication(client, name, Publication(settings, published, release.gguf))
         return published
 
 
 def _still_there(client: "MlflowClient", name: str, settings: Publishing) -> Published | None:
     from lmkiln.publishing.upload import is_untouched
     from lmkiln.tracking.published import last_publication
-    from lmkiln.tracking.registry import champion_of
+    from lmkiln.tracking.registry import GGUF_TAG, champion_of
 
     champion, last = champion_of(client, name), last_publication(client, name)
-    wanted = champion and (settings, int(champion.version))
-    if last and (last.settings, last.published.version) == wanted and is_untouched(last.published, settings):
+    wanted = champion and (settings, int(champion.version), champion.tags.get(GGUF_TAG))
+    if last and (last.settings, last.published.version, last.gguf) == wanted and is_untouched(last.published, settings):
         return last.published
     return None
 

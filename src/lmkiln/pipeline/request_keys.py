@@ -58,7 +58,7 @@ def gate_request(spec: Recipe) -> str:
 def _settings(spec: Recipe, inputs: Inputs, with_defaults: bool) -> list[Any]:
     places = dict.fromkeys([*Origin.model_fields, *ClusterSettings.model_fields, "clean"], True)
     left_out: Any = {
-        **dict.fromkeys(["name", "sampling", "gate", "publish"], True),
+        **dict.fromkeys(["name", "sampling", "gate", "export", "publish"], True),
         "data": places | {"holdout": {"source", "split"}},
         "tokenizer": {"source", "revision"},
         "model": set(Base.model_fields),

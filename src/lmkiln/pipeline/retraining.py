@@ -14,6 +14,7 @@ from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.evaluation.screening import Screening
 from lmkiln.pipeline.context import Context
 from lmkiln.pipeline.data_records import corpus_with, record_for
+from lmkiln.pipeline.exporting import export
 from lmkiln.pipeline.graph import check_recipe, prepare_from, publish, train_model
 from lmkiln.pipeline.preparation import Inputs, download
 from lmkiln.pipeline.request_keys import request_tag, standing_tag
@@ -59,6 +60,8 @@ def retrain(context: Context, spec: Recipe) -> Summary:
 def _retrain(context: Context, spec: Recipe, ledger: Ledger) -> Summary:
     inputs = context.run(download, spec)
     if unchanged := find_unchanged(spec, inputs):
+        if spec.export.gguf:
+            context.run(export, None, spec)
         sent = context.run(publish, inputs, spec).summary() if spec.publish.repo and unchanged.champion else None
         return {"name": spec.name, "stages": all_stages(context.stages), **unchanged.summary(), "published": sent}
     data = prepare_from(context, spec, inputs, find_warm_start(spec, inputs))

@@ -8,10 +8,10 @@ from lmkiln.data.holdout import HeldOut, holdout_sample, sample_rows
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, fit_prompt_format
 from lmkiln.evaluation.comparison import summarize_scores
 from lmkiln.evaluation.scored_model import ScoredModel
-from lmkiln.models.files import fetch_model
+from lmkiln.models.files import fetch_model, tokenizer_folder
 from lmkiln.pipeline.data_records import corpus_with, trained_on
 from lmkiln.pipeline.graph import corpus_of
-from lmkiln.pipeline.model_names import resolve_model, tokenizer_folder
+from lmkiln.pipeline.model_names import resolve_model
 from lmkiln.pipeline.preparation import preprocess_to_score
 from lmkiln.recipe.schema import Recipe
 from lmkiln.runtime.errors import KilnError

@@ -7,7 +7,7 @@ from lmkiln.pipeline.context import Stages
 from lmkiln.pipeline.graph import Prepared, Trained
 
 Summary = dict[str, Any]
-STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register", "publish")
+STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register", "export", "publish")
 
 
 def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
@@ -23,6 +23,7 @@ def summarize_model(trained: Trained) -> Summary:
     evaluated, weights, registered = trained.candidate.evaluated, trained.candidate.weights, trained.registered
     return {
         "model_dir": str(evaluated.model.path),
+        "gguf_file": trained.exported and str(trained.exported.file),
         "model_version": registered.version,
         "mlflow_run_id": registered.run_id,
         "mlflow_url": registered.link,
@@ -41,4 +42,6 @@ def summarize_model(trained: Trained) -> Summary:
 
 
 def all_stages(stages: Stages) -> Stages:
-    return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in STAGES}
+    """Only a recipe that asks for an export has that stage."""
+    names = [stage for stage in STAGES if stage != "export" or stage in stages]
+    return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in names}

@@ -7,6 +7,7 @@ from typing import Any
 
 from lmkiln.models.checking import check_architecture
 from lmkiln.pipeline.context import Context, Stages
+from lmkiln.pipeline.exporting import check_exporting
 from lmkiln.pipeline.graph import Candidate, Prepared, deliver, prepare, train_candidate
 from lmkiln.pipeline.publishing import check_publishing
 from lmkiln.pipeline.summary import Summary, summarize_data, summarize_model
@@ -35,6 +36,7 @@ class Attempt:
 def run_sweep(context: Context, trials: list[Trial], grid: dict[str, list[Any]]) -> Summary:
     for trial in trials:
         check_architecture(trial.spec.model.part(Shape))
+        check_exporting(trial.spec)
     name = trials[0].spec.name
     check_publishing(trials[0].spec.publish)
     prepared = list(zip(trials, _prepare(context, trials), strict=True))

@@ -23,6 +23,8 @@ class Release:
     recipe: dict[str, Any] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
     reference: Reference = field(default_factory=Reference)
+    gguf: str | None = None
+    """The type of the GGUF that goes with it."""
 
     def files(self, scratch: Path) -> dict[str, Path]:
         """What is sent in another form than it is kept is written to `scratch`."""

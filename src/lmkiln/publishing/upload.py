@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import get_args
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
 from huggingface_hub.hf_api import RepoSibling
@@ -14,10 +15,11 @@ from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils.sha import git_hash
 
 from lmkiln.exports.destination import scratch_in
+from lmkiln.exports.gguf_export import MODELFILE, gguf_name
 from lmkiln.models.files import is_model_file
 from lmkiln.publishing.access import AGAIN, check_metadata, claim_repo, find_repo, publishing_to
 from lmkiln.publishing.release import CARD_FILE, Published, Release
-from lmkiln.recipe.schema import Publishing
+from lmkiln.recipe.schema import GgufType, Publishing
 from lmkiln.runtime.environment import home_folder
 from lmkiln.runtime.errors import KilnError, root_cause
 from lmkiln.runtime.formatting import listed
@@ -60,12 +62,29 @@ def assembled(release: Release, repo: str, settings: Publishing) -> Iterator[Fil
 
     with TemporaryDirectory() as scratch:
         files = release.files(Path(scratch))
+        files |= _gguf_of(files, release.gguf, Path(scratch)) if release.gguf else {}
         card = Path(scratch, CARD_FILE)
         card.write_bytes(model_card(release, files["config.json"].parent, repo, settings, files))
         # A folder's own card may name its licence by any file name.
         if (terms := str(read_card(card)[0].get("license_link")).removeprefix("./")) in release.model.files:
             files[terms] = release.model.fetch([terms]) / terms
         yield files | {CARD_FILE: card}
+
+
+def _gguf_of(files: Files, quantize: str, scratch: Path) -> Files:
+    """Made from the files that are sent. The registered one may hold what they withhold, such as a system message."""
+    from lmkiln.exports.gguf_file import write_gguf
+
+    public, names = _linked(files, scratch / "public"), (gguf_name(quantize), MODELFILE)
+    write_gguf(public, public, scratch / names[0], scratch / names[1], quantize)
+    return {name: scratch / name for name in names}
+
+
+def _linked(files: Files, folder: Path) -> Path:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(path)
+    return folder
 
 
 def _name_dead_links(files: Files, already_there: Iterable[str]) -> None:
@@ -82,10 +101,7 @@ def check_release(release: Release, files: Files) -> None:
     from lmkiln.publishing.reloading import check_reloaded
 
     with TemporaryDirectory() as scratch:
-        for name, path in files.items():
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).symlink_to(path)
-        check_reloaded(Path(scratch), release.reference, release.model.name)
+        check_reloaded(_linked(files, Path(scratch)), release.reference, release.model.name)
 
 
 def _commit(release: Release, files: Files, repo: str, head: ModelInfo) -> str:
@@ -123,8 +139,11 @@ def _tags(repo: str) -> dict[str, str]:
 
 
 def _stale(files: Files, head: ModelInfo) -> list[str]:
-    names = (file.rfilename for file in head.siblings or [])
-    return [name for name in names if is_model_file(name) and name not in files]
+    """A GGUF under any name but ours is someone else's, and so is a Modelfile without ours."""
+    names = [file.rfilename for file in head.siblings or []]
+    ggufs = set(map(gguf_name, get_args(GgufType))).intersection(names)
+    ours = ggufs | {MODELFILE} if ggufs else ggufs
+    return [name for name in names if (is_model_file(name) or name in ours) and name not in files]
 
 
 def _changed(files: Files, head: ModelInfo) -> list[str]:

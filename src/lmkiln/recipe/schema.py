@@ -24,6 +24,7 @@ from lmkiln.runtime.redaction import redacted
 # The Hub's rule for either half of a repo's name.
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 REPO_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME}/{_NAME}", re.ASCII)
+GgufType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 
 
 class Publishing(Section):
@@ -64,6 +65,11 @@ class Publishing(Section):
         if repo is not None and not REPO_NAME.fullmatch(repo):
             raise ValueError("name a Hub repo as OWNER/NAME, in letters, digits, and single dots and dashes.")
         return repo
+
+
+class Export(Section):
+    gguf: GgufType | None = None
+    """Also write the model for llama.cpp and Ollama, in this type. It is registered and published beside the model."""
 
 
 class Gate(Section):
@@ -121,6 +127,8 @@ class Recipe(Section):
     """When a new model replaces the champion."""
     retrain: Retraining = Field(default_factory=Retraining)
     """What retraining starts from, and what it keeps."""
+    export: Export = Field(default_factory=Export)
+    """Further formats that each registered model is written in."""
     publish: Publishing = Field(default_factory=Publishing)
     """Where the champion is published, if anywhere."""
 

@@ -13,7 +13,7 @@ from lmkiln.publishing.release import SCORE_NAMES, Published, Release
 from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.sources.repos import resolve_repo
-from lmkiln.tracking.registry import find_registered, model_folder
+from lmkiln.tracking.registry import GGUF_TAG, find_registered, model_folder
 from lmkiln.tracking.review import RECIPE_FILE
 
 PUBLISHED_TAG = "lmkiln.published"
@@ -23,17 +23,21 @@ PUBLISHED_TAG = "lmkiln.published"
 class Publication:
     settings: Publishing
     published: Published
+    gguf: str | None
 
 
 def last_publication(client: MlflowClient, name: str) -> Publication | None:
     model = find_registered(client, name)
     if not (saved := model and json.loads(model.tags.get(PUBLISHED_TAG, "null"))):
         return None
-    return Publication(Publishing(**saved["settings"]), replace(Published(**saved["published"]), cached=True))
+    published = replace(Published(**saved["published"]), cached=True)
+    return Publication(Publishing(**saved["settings"]), published, saved.get("gguf"))
 
 
-def record_publication(client: MlflowClient, name: str, settings: Publishing, published: Published) -> None:
+def record_publication(client: MlflowClient, name: str, publication: Publication) -> None:
+    settings, published = publication.settings, publication.published
     saved = {"format": 1, "settings": settings.model_dump(exclude_defaults=True), "published": published.summary()}
+    saved["gguf"] = publication.gguf
     client.set_registered_model_tag(name, PUBLISHED_TAG, json.dumps(saved, ensure_ascii=False))
 
 
@@ -43,7 +47,8 @@ def release_of(client: MlflowClient, version: ModelVersion) -> Release:
     with TemporaryDirectory() as scratch:
         saved = Path(client.download_artifacts(version.run_id, RECIPE_FILE, scratch)).read_bytes()
     recipe, scores = parse_yaml(saved, f"The recipe of {model.name}"), {name: metrics[name] for name in SCORE_NAMES}
-    return Release(model, int(version.version), recipe, scores, reference_of(client, version))
+    reference = reference_of(client, version)
+    return Release(model, int(version.version), recipe, scores, reference, version.tags.get(GGUF_TAG))
 
 
 def reference_of(client: MlflowClient, version: ModelVersion) -> Reference:

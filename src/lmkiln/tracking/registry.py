@@ -12,6 +12,7 @@ from mlflow.entities import LoggedModelOutput, Run
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from lmkiln.exports.gguf_export import MODELFILE, gguf_name
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import listed
 from lmkiln.store.artifact import Artifact, Counts, content_checksum
@@ -29,6 +30,8 @@ WEIGHTS_TAG = "lmkiln.weights"
 # The folders of a version, and the stage whose artifact each is a copy of.
 MODEL, LINEAGE, DATA, BASELINES = "model", "lmkiln", "data", "baselines"
 STAGE_OF = {MODEL: "export", LINEAGE: "lineage", DATA: "data-record", BASELINES: "baselines"}
+# A further folder, which can always be made again from the model. Its tag names the type.
+GGUF, GGUF_TAG = "gguf", "lmkiln.gguf"
 WEIGHT_FILES = ("*.safetensors", "*.gguf")
 
 
@@ -72,6 +75,22 @@ def add_version(
 def add_part(client: MlflowClient, chosen: ModelVersion, part: str, artifact: Artifact) -> None:
     _put(_files_of(client, chosen), part, artifact)
     client.set_model_version_tag(chosen.name, chosen.version, _checksum_tag(part), artifact.checksum)
+
+
+def has_gguf(client: MlflowClient, chosen: ModelVersion, quantize: str) -> bool:
+    if chosen.tags.get(GGUF_TAG) != quantize:
+        return False
+    there = {file.path for file in _files_of(client, chosen).list_artifacts(GGUF)}
+    return there >= {f"{GGUF}/{name}" for name in (gguf_name(quantize), MODELFILE)}
+
+
+def set_gguf(client: MlflowClient, chosen: ModelVersion, quantize: str, artifact: Artifact) -> None:
+    """It takes the place of one of another type."""
+    files = _files_of(client, chosen)
+    _put(files, GGUF, artifact)
+    client.set_model_version_tag(chosen.name, chosen.version, GGUF_TAG, quantize)
+    if (earlier := chosen.tags.get(GGUF_TAG, quantize)) != quantize:
+        files.delete_artifacts(f"{GGUF}/{gguf_name(earlier)}")
 
 
 def has_part(chosen: ModelVersion, part: str) -> bool:
