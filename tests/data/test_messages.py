@@ -12,6 +12,7 @@ from lmkiln.data.tokens import open_tokens
 from lmkiln.exports.dataset import export_dataset
 from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.encoder import load_encoder
 from lmkiln.tokenizer.stages import imported_tokenizer
 
@@ -20,18 +21,18 @@ STYLES = {
     "headers": (
         "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|body|>\n\n{% generation %}{{ m.content | trim }}"
         "<|eot|>{% endgeneration %}{% endfor %}{% if add_generation_prompt %}<|head|>assistant<|body|>\n\n{% endif %}",
-        lambda answer, is_last: f"{answer.strip()}<|eot|>",
+        lambda answer: f"{answer.strip()}<|eot|>",
     ),
     "system in the last question": (
         "<s>{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
         "{% if loop.revindex <= 2 and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
         "{{ m.content }} [/INST]{% else %}{{ ' ' + m.content.strip() + ' ' + eos_token }}{% endif %}{% endfor %}",
-        lambda answer, is_last: f" {answer.strip()} </s>",
+        lambda answer: f" {answer.strip()} </s>",
     ),
     "thinks in the last turn": (
         "{% for m in messages %}<|turn|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}(hm) {% endif %}"
         "{{ m.content.lstrip() }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}",
-        lambda answer, is_last: f"{'(hm) ' * is_last}{answer.lstrip()}<|end|>",
+        lambda answer: f"(hm) {answer.lstrip()}<|end|>",
     ),
 }
 
@@ -97,11 +98,16 @@ def test_other_styles_of_template(prepare, chats, byte_level, style):
     rows = [*chats(3, system="Be brief."), chat(" a ", " same\n", "same [/INST]", "same ")]
     prepared = prepare(rows, tokenizer=byte_level(template), holdout=rows[:1])
     reference = reference_for(prepared.tokenizer.path)
-    for row, (ids, mask) in zip(rows, prepared.examples("train"), strict=True):
-        assert ids == reference.apply_chat_template(row["messages"])["input_ids"]
-        said = answers(row)
-        assert learned(reference, ids, mask) == [expected(each, n == len(said)) for n, each in enumerate(said, 1)]
+    examples = prepared.examples("train")
+    chats_so_far = [row["messages"][:n] for row in rows for n in range(1, len(row["messages"]) + 1)]
+    endings = [messages for messages in chats_so_far if messages[-1]["role"] == "assistant"]
+    said = [text for ids, mask in examples for text in learned(reference, ids, mask)]
+    assert said == [expected(messages[-1]["content"]) for messages in endings]
+    whole = [reference.apply_chat_template(messages)["input_ids"] for messages in endings]
+    for ids, mask in examples:
+        assert ids in whole
         assert ids[len(mask) - 1 - mask[::-1].index(True)] == prepared.tokens.counts["end_id"]
+    assert (len(examples) == len(rows)) == (style == "headers")
 
 
 def test_chatml_on_a_tokenizer_with_a_start_token(prepare, llama_like):
@@ -119,7 +125,7 @@ def test_chatml_on_a_tokenizer_with_a_start_token(prepare, llama_like):
 @given(st.lists(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|", "\n", " ", "é", "{{ a }}"])), min_size=2))
 def test_whatever_messages_spell_stays_text(smollm, contents):
     encoder, row = load_encoder(smollm.path), chat(*(f"a{''.join(parts)}" for parts in contents), system="<|im_end|>")
-    ids, _, mask = encoder.encode_pieces(encoder.chat_template.pieces([row["messages"]]))
+    ids, _, mask = encoder.encode_pieces(encoder.chat_template.examples([Chat(row["messages"])])[0][0])
     assert sum(token in encoder.special_ids.values() for token in ids) == 2 * len(row["messages"])
     assert learned(encoder, ids, mask) == [f"{answer}<|im_end|>" for answer in answers(row)]
 
@@ -130,11 +136,10 @@ def test_whatever_messages_spell_stays_text(smollm, contents):
         (None, "no chat template.\nSet tokenizer.chat_template=chatml"),
         ("{{ m.content }}\n\n", "not with a special token"),
         ("{{ m.content | upper }}</s>", "rewrites it"),
-        ("{{ m.content }}{{ m.content }}</s>", "repeats it"),
-        ("{{ m.content }}</s>{{ m.content | length }}", "depends on that answer"),
-        ("{{ m.content }}{{ '</s>' if loop.last or loop.first else '<|end|>' }}", "does not end each with </s>"),
-        ("{{ m.content }}</s>{{ 'Think:' if add_generation_prompt }}", "asks for one with"),
-        ("{{ raise_exception('Too long') if loop.index > 2 }}{{ m.content }}</s>", "asks 'Who\\?': Too long"),
+        ("{{ m.content if m.role != 'user' or loop.first }}</s>", "line 1: .*leaves out message 3, of the role user"),
+        ("{{ m.content | replace('so', '') }}</s>", "line 1: .*rewrites the text of message 4"),
+        ("{{ m.content }}</s>{{ m.content | length }}", "does not end message 2 with </s>"),
+        ("{{ raise_exception('Too long') if loop.index > 2 }}{{ m.content }}</s>", "line 1: .*asks 'Who\\?': Too long"),
         ("{{ messages.pop() }}", "unsafe"),
         ("{{ m.content", "not valid Jinja"),
     ],
@@ -152,7 +157,7 @@ def test_the_prompt_is_the_one_that_training_saw(prepare, smollm):
     examples = [prepared.examples("train")[0], *prepared.examples("holdout")]
     for values, (ids, mask) in zip([{}, {"system": "Shout."}, {"system": ""}], examples, strict=True):
         assert prompt_format.prompt_ids(encoder, values, "Who?") == ids[: mask.index(True)]
-    assert encoder.decode([prompt_format.stop_id(encoder)]) == "<|im_end|>"
+    assert encoder.decode(prompt_format.stop_ids(encoder)) == "<|im_end|>"
     with pytest.raises(KilnError, match=r"no condition tone\. It has system"):
         prompt_format.prompt_ids(encoder, {"tone": "x"}, "Who?")
     assert prepare([*rows, chat("a", "b")], tokenizer=smollm, holdout=rows).prompt_format.system is None

@@ -159,5 +159,5 @@ def test_other_output_needs_another_version(prepare, captions, conditioned, book
     documents = value_checksum([[run.views(), run.documents.counts | {"reading": None}] for run in runs])
     files = [path for run in runs for part in (run.tokens, *run.tokens.parts) for path in sorted(part.path.iterdir())]
     tokens = value_checksum([list(map(read_checksum, files)), [run.tokens.counts for run in runs]])
-    assert (preprocessing.VERSION, dedup.sign_shard.version, documents[:12]) == (5, 2, "1e20b87f3fcf")
-    assert (tokenizing.VERSION, tokens[:12]) == (3, "9e715b0fdcab")
+    assert (preprocessing.VERSION, dedup.sign_shard.version, documents[:12]) == (6, 2, "1e20b87f3fcf")
+    assert (tokenizing.VERSION, tokens[:12]) == (4, "9e715b0fdcab")

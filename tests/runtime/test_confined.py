@@ -25,9 +25,11 @@ TEMPLATES = [
 ]
 RENDER = """
 from lmkiln.tokenizer.chat_template import ChatTemplate
+from lmkiln.tokenizer.chat_turns import Chat
+from lmkiln.tokenizer.spellings import Spellings
 def read(source):
-    spellings = type("Plain", (), {"hide": str, "reveal": str})
-    return ChatTemplate({"chat_template": source}, spellings).prompt([{"role": "user", "content": "Hello"}] * 3)
+    chat = Chat([{"role": "user", "content": "Hello"}] * 3)
+    return ChatTemplate({"chat_template": source}, Spellings([])).prompt(chat)
 """
 LOAD = """
 from lmkiln.data.readers.reading import source_texts

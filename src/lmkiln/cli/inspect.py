@@ -40,12 +40,15 @@ def inspect(
 
 
 def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:
+    title = (
+        f"{number}. {view['split']}" + {True: ", desirable", False: ", undesirable", None: ""}[view.get("desirable")]
+    )
     if not encoder:
-        yield typer.style(f"{number}. {view['split']}, {len(view['text']):,} characters", bold=True)
+        yield typer.style(f"{title}, {len(view['text']):,} characters", bold=True)
         yield printable_lines(_shortened(view["text"]))
         return
     mask = view["loss_mask"]
-    yield typer.style(f"{number}. {view['split']}, {len(mask):,} tokens, {sum(mask):,} with loss", bold=True)
+    yield typer.style(f"{title}, {len(mask):,} tokens, {sum(mask):,} with loss", bold=True)
     for has_loss, run in groupby(zip(view["ids"], mask, strict=True), key=lambda token: token[1]):
         label, colour = ("loss   ", "green") if has_loss else ("no loss", None)
         yield f"{label}  {typer.style(_token_texts([token for token, _ in run], encoder), fg=colour)}"

@@ -82,7 +82,9 @@ CLEANERS: dict[str, Cleaner] = {
 
 
 @dataclass(frozen=True)
-class OwnCleaner:
+class OwnFunction:
+    key: str
+    """Of the recipe."""
     file: Path
     package: str
     function: str
@@ -90,16 +92,16 @@ class OwnCleaner:
     neighbours: tuple[tuple[str, Path], ...]
     checksum: str
 
-    def load(self) -> TextFunction:
+    def load(self) -> Callable[[Any], Any]:
         # On a cluster's worker too: another file's results must not be stored under this one's checksum.
         if _checksum(self.file, self.function, self.neighbours) != self.checksum:
             raise KilnError(
-                f"data.clean: {self.file} is missing or changed on {gethostname()}. Run again once it is the same."
+                f"{self.key}: {self.file} is missing or changed on {gethostname()}. Run again once it is the same."
             )
         namespace = self._run_module()
         if not callable(namespace.get(self.function)):
             hint = did_you_mean(self.function, [name for name, item in namespace.items() if inspect.isfunction(item)])
-            raise KilnError(f"data.clean: {self.file} has no function {self.function}. {hint}")
+            raise KilnError(f"{self.key}: {self.file} has no function {self.function}. {hint}")
         return namespace[self.function]
 
     def _run_module(self) -> dict[str, Any]:
@@ -111,20 +113,20 @@ class OwnCleaner:
         try:
             exec(compile(self.file.read_bytes(), self.file, "exec"), namespace)
         except Exception as error:
-            raise KilnError(f"data.clean: {self.file} cannot be imported. {describe_failure(error)}") from None
+            raise KilnError(f"{self.key}: {self.file} cannot be imported. {describe_failure(error)}") from None
         finally:
             sys.path.remove(str(self.file.parent))
         return namespace
 
 
-def find_own_cleaner(name: str) -> OwnCleaner:
+def find_own_function(key: str, name: str) -> OwnFunction:
     """From `module:function` or `path/to/file.py:function`."""
     module, _, function = anchor_cleaner(name, Path.cwd()).rpartition(":")
     file, package = (Path(module), "") if module.endswith(".py") else _find_module(module)
     if not file.is_file():
-        raise KilnError(f"data.clean: there is no {module}. Put the module beside the recipe, or install it.")
+        raise KilnError(f"{key}: there is no {module}. Put the module beside the recipe, or install it.")
     neighbours = tuple(_imported_neighbours(file).items())
-    return OwnCleaner(file, package, function, neighbours, _checksum(file, function, neighbours))
+    return OwnFunction(key, file, package, function, neighbours, _checksum(file, function, neighbours))
 
 
 def _checksum(file: Path, function: str, neighbours: tuple[tuple[str, Path], ...]) -> str:

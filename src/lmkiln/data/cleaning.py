@@ -2,17 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, bytes_of, join_rows, keep_rows, lengths_of
-from lmkiln.data.chats import chats_from, count_by_chat, dialogues, turns_of
-from lmkiln.data.cleaners import CLEANERS, OwnCleaner, TextFunction, describe_failure, find_own_cleaner
+from lmkiln.data.chats import (
+    HOLDING_JSON,
+    LEARNED,
+    PLAIN,
+    chats_from,
+    count_by_chat,
+    dialogues,
+    has_role,
+    transcripts,
+    turns_of,
+)
+from lmkiln.data.cleaners import CLEANERS, OwnFunction, TextFunction, describe_failure, find_own_function
 from lmkiln.data.counts import add_counts, drop_counts
-from lmkiln.data.readers.reading import Rows
+from lmkiln.data.readers.interface import RowFunction, Rows
 from lmkiln.recipe.data import Preparation
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
@@ -21,19 +30,24 @@ from lmkiln.store.artifact import Counts
 
 @dataclass(frozen=True)
 class Cleaning:
-    cleaners: tuple[str | OwnCleaner, ...] = ()
+    cleaners: tuple[str | OwnFunction, ...] = ()
     min_chars: int = 0
     max_chars: int | None = None
+    map: OwnFunction | None = None
+
+    def load_map(self) -> RowFunction | None:
+        return self.map.load() if self.map else None
 
     @property
     def runs_python(self) -> bool:
         """Whether it holds the interpreter's lock, so that only more processes make it faster."""
-        return any(cleaner == "ftfy" or isinstance(cleaner, OwnCleaner) for cleaner in self.cleaners)
+        return any(each == "ftfy" or isinstance(each, OwnFunction) for each in (*self.cleaners, self.map))
 
 
 def resolve_cleaning(settings: Preparation) -> Cleaning:
-    cleaners = tuple(name if name in CLEANERS else find_own_cleaner(name) for name in settings.clean)
-    return Cleaning(cleaners, settings.min_chars, settings.max_chars)
+    cleaners = tuple(name if name in CLEANERS else find_own_function("data.clean", name) for name in settings.clean)
+    own_map = find_own_function("data.map", settings.map) if settings.map else None
+    return Cleaning(cleaners, settings.min_chars, settings.max_chars, own_map)
 
 
 @dataclass
@@ -71,7 +85,7 @@ class Cleaned:
 class RowCleaner:
     def __init__(self, cleaning: Cleaning) -> None:
         self._cleaning = cleaning
-        self._own = {cleaner: cleaner.load() for cleaner in cleaning.cleaners if isinstance(cleaner, OwnCleaner)}
+        self._own = {cleaner: cleaner.load() for cleaner in cleaning.cleaners if isinstance(cleaner, OwnFunction)}
 
     def clean(self, rows: Rows, counts: Counts) -> Cleaned:
         text = rows.text.fill_null("") if rows.text.null_count else rows.text
@@ -80,10 +94,9 @@ class RowCleaner:
         if rows.chats is None:
             self._clean_texts(left)
         else:
-            add_counts(counts, {"chats": len(text)})
-            self._clean_chats(left, *turns_of(rows.chats))
-        if is_mixture(counts):
-            refuse_mixture([f"The kind changes at {rows.place(0)}."])
+            add_counts(counts, _count_chats(rows))
+            self._clean_chats(left)
+        refuse_mixture(counts, [f"The kind changes at {rows.place(0)}."])
         _drop_by_length(left, self._cleaning)
         return left
 
@@ -92,42 +105,71 @@ class RowCleaner:
         _keep_pieces_apart(left)
         for cleaner in self._cleaning.cleaners:
             left.text = self._apply(cleaner, left)
-            if isinstance(cleaner, OwnCleaner):
+            if isinstance(cleaner, OwnFunction):
                 left.drop(as_numpy(left.text.is_null()), f"refused by {cleaner.function}")
             _keep_pieces_apart(left)
         _drop_blank(left, "empty after cleaning")
 
-    def _clean_chats(self, left: Cleaned, roles: pa.Array, contents: pa.Array, lengths: np.ndarray) -> None:
-        """Each message is cleaned on its own, but a chat stays or goes as a whole."""
+    def _clean_chats(self, left: Cleaned) -> None:
+        chats = self._cleaned_side(left, left.rows.chats)
+        rejected = None if left.rows.rejected is None else self._cleaned_side(left, left.rows.rejected)
+        if rejected is not None:
+            is_same = as_numpy(pc.equal(transcripts(chats, "\x1f"), transcripts(rejected, "\x1f")))
+            left.drop(is_same[left.indices], "the same answer chosen and rejected")
+        left.rows = replace(left.rows, chats=chats, rejected=rejected)
+        left.text = dialogues(chats, rejected).take(left.indices)
+
+    def _cleaned_side(self, left: Cleaned, chats: pa.Array) -> pa.Array:
+        """Each message is cleaned on its own, but a row stays or goes as a whole. Tools and calls stay as they are."""
+        roles, contents, lengths = turns_of(chats)
 
         def drop_chats(is_unwanted: np.ndarray, reason: str) -> None:
             left.drop(count_by_chat(is_unwanted, lengths)[left.indices] > 0, reason)
 
-        owners, is_answer = np.repeat(left.indices, lengths), as_numpy(pc.equal(roles, "assistant"))
-        turns = Cleaned(Rows(contents, lambda turn: left.rows.place(owners[turn])), contents, np.arange(len(roles)), {})
-        drop_chats(_is_blank(contents) & is_answer, "an empty answer")
+        left.drop(count_by_chat(has_role(roles, LEARNED), lengths)[left.indices] == 0, "no answer marked for learning")
+        follows_links = np.roll(has_role(roles, ["links"]), 1)
+        needs_words = has_role(roles, ["assistant"]) & ~follows_links
+        drop_chats(_is_blank(contents) & needs_words, "an empty answer")
+        is_text = ~has_role(roles, HOLDING_JSON) & ~(follows_links & _is_blank(contents))
+        owners = np.repeat(np.arange(len(chats)), lengths)[is_text]
         for cleaner in self._cleaning.cleaners:
-            results = self._apply(cleaner, turns)
-            if isinstance(cleaner, OwnCleaner):
-                drop_chats(as_numpy(results.is_null()), f"refused by {cleaner.function}")
-            turns.text = results.fill_null("")
-        drop_chats(_is_blank(turns.text) & is_answer, "an empty answer after cleaning")
-        left.rows = replace(left.rows, chats=chats_from(roles, turns.text, lengths))
-        left.text = dialogues(left.rows.chats).take(left.indices)
+            texts = Rows(contents.filter(is_text), lambda turn: left.rows.place(owners[turn]))
+            results = self._apply(cleaner, Cleaned(texts, texts.text, np.arange(len(owners)), {}))
+            contents = pc.replace_with_mask(contents, is_text, results)
+            if isinstance(cleaner, OwnFunction):
+                drop_chats(as_numpy(contents.is_null()), f"refused by {cleaner.function}")
+            contents = contents.fill_null("")
+        drop_chats(_is_blank(contents) & needs_words, "an empty answer after cleaning")
+        return chats_from(roles, contents, lengths)
 
-    def _apply(self, cleaner: str | OwnCleaner, left: Cleaned) -> pa.Array:
-        if isinstance(cleaner, OwnCleaner):
+    def _apply(self, cleaner: str | OwnFunction, left: Cleaned) -> pa.Array:
+        if isinstance(cleaner, OwnFunction):
             return _apply_own(left, self._own[cleaner], cleaner.function)
         return CLEANERS[cleaner](left.text)
 
 
-def is_mixture(counts: Counts) -> bool:
-    return bool(0 < counts.get("chats", 0) < counts["documents_in"])
+def _count_chats(rows: Rows) -> Counts:
+    assert rows.chats is not None and rows.labels is not None
+    roles = turns_of(rows.chats)[0].value_counts().to_pylist()
+    return {
+        "chats": len(rows.chats),
+        "pairs": len(rows.rejected or ()),
+        "labelled": len(rows.labels) - rows.labels.null_count,
+        "undesirable": rows.labels.false_count,
+        "entries": {each["values"]: each["counts"] for each in roles if each["values"] not in PLAIN},
+    }
 
 
-def refuse_mixture(findings: Sequence[str]) -> NoReturn:
-    problem = "The data mixes chats and plain text. Narrow the source to files of one kind, as with *.jsonl."
-    raise KilnError("\n".join([problem, *findings]))
+def refuse_mixture(counts: Counts, findings: Sequence[str]) -> None:
+    """Labels that are all true say nothing, so such chats go with any others."""
+    mixtures = {"chats and plain text": "chats", "pairs and single chats": "pairs"}
+    if counts.get("undesirable"):
+        mixtures["chats that are labelled true or false and chats without a label"] = "labelled"
+    for kinds, name in mixtures.items():
+        if 0 < counts.get(name, 0) < counts["documents_in"]:
+            share = f"{counts[name]:,} of {counts['documents_in']:,} rows so far are of the first kind"
+            problem = f"The data mixes {kinds}: {share}. Narrow the source to one kind, as with *.jsonl or data.map."
+            raise KilnError("\n".join([problem, *findings]))
 
 
 def _is_blank(texts: pa.Array) -> np.ndarray:

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmkiln.data.arrays import as_numpy, bytes_of, join_runs, lengths_of, slices_of
-from lmkiln.data.chats import MESSAGES, system_messages
+from lmkiln.data.arrays import as_numpy, bytes_of, join_rows, join_runs, lengths_of, slices_of
+from lmkiln.data.chats import MESSAGES, contents_of, verdicts
 from lmkiln.data.counts import EXAMPLES_KEPT, add_counts
 from lmkiln.data.documents import DROPPED_FILE, Part, document_starts, in_split
 from lmkiln.data.executor import batch_done, map_shards
@@ -57,14 +57,15 @@ def sign_shard(part: Part, kind: str, needs: ColumnNeeds, *, out: Path) -> Count
 
 
 def _signatures(batch: pa.RecordBatch, starts: np.ndarray, kind: str, needs: ColumnNeeds) -> Iterator[np.ndarray]:
-    # A long system message would make all chats look alike. So it must be equal, and only the rest is compared.
+    # A long system message would make all chats look alike. So it must be equal, as must the tools and a verdict.
     by_system = kind == "near" and MESSAGES in batch.schema.names
     texts = batch["text"] if by_system else join_runs(content_of(batch, needs), starts)
     # In small portions: a word takes many times its own bytes while it is hashed.
     for some in slices_of(lengths_of(texts) + PERMUTATIONS, 2 << 20):
         signatures = (content_hashes if kind == "exact" else _minhashes)(texts[some])
         if by_system:
-            signatures ^= content_hashes(system_messages(batch[MESSAGES][some])).astype(np.uint32)[:, None]
+            equal = join_rows(contents_of(batch[MESSAGES][some], "system", "tools"), verdicts(batch[some]))
+            signatures ^= content_hashes(equal).astype(np.uint32)[:, None]
         yield signatures
 
 

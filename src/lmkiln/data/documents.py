@@ -1,10 +1,11 @@
 """Prepared documents on disk: an Arrow file for each shard, and beside them the rows that deduplication dropped.
 
 A row is a document or a passage of one. It has `text`, `hash`, `holdout`, and `opens` and `closes` for the
-document's ends; then the table's own columns, and a chat's `messages`. Only a document too large for memory spans
-batches.
+document's ends; then the table's own columns, and a chat's `messages` with its `rejected` or `label`. Only a document
+too large for memory spans batches.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -15,11 +16,14 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.data.arrays import as_numpy, keep_rows
+from lmkiln.data.chats import Feedback
 from lmkiln.data.split_rule import SplitName
 from lmkiln.store.artifact import Artifact
 from lmkiln.store.checksums import value_checksum
 
 ROWS_FILE = "rows.arrow"
+# Of chats: for each batch, a line with the file and line of each row.
+PLACES_FILE = "places.jsonl"
 HOLDOUT_FILE = "holdout.json"
 # A bit for each row, shard after shard, each padded to whole bytes.
 DROPPED_FILE = "dropped.bits"
@@ -62,6 +66,11 @@ class Part:
             if len(kept):
                 yield kept
 
+    def place_of(self, chat_hash: int) -> str:
+        hashes = np.concatenate([as_numpy(batch["hash"]) for batch in Part(self.shard).batches(["hash"])])
+        with (self.shard.path / PLACES_FILE).open() as lines:
+            return [place for line in lines for place in json.loads(line)][int(np.argmax(hashes == chat_hash))]
+
 
 def parts_of(shards: Sequence[Artifact], folder: Path) -> list[Part]:
     bits = (folder / DROPPED_FILE).read_bytes() if (folder / DROPPED_FILE).exists() else b""
@@ -78,6 +87,10 @@ def read_documents(documents: Documents, fields: Sequence[str] | None = None) ->
 
 def holds_chats(documents: Documents) -> bool:
     return bool(documents.counts.get("chats"))
+
+
+def feedback_in(documents: Documents) -> Feedback:
+    return "pairs" if documents.counts.get("pairs") else "marks" if documents.counts.get("undesirable") else "none"
 
 
 def column_field(name: str) -> str:

@@ -1,5 +1,6 @@
 """From rows of documents to examples: token ids, with the start and end tokens and the span that carries loss."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -7,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.data.arrays import as_numpy, bytes_of, join_rows, join_runs, lengths_of, offsets_of, strings_from
-from lmkiln.data.chats import MESSAGES
+from lmkiln.data.chats import LABEL, MESSAGES, REJECTED, chats_of, feedback_of
 from lmkiln.data.documents import run_starts
 from lmkiln.data.templates import PromptFormat, Values, lacks_opening, opening_id, split_trailing_space
+from lmkiln.tokenizer.chat_template import BadChat, bad_chat
+from lmkiln.tokenizer.chat_turns import Pieces
 from lmkiln.tokenizer.encoder import Encoder
 
 
@@ -18,6 +21,7 @@ class Examples:
     """Loss falls on an example's text, from `text_start` up to `text_stop`, and on its last token."""
 
     first_rows: np.ndarray
+    """The row that each begins in. A chat's row may give several."""
     packed: pa.Array
     dtype: np.dtype
     text_start: np.ndarray
@@ -35,6 +39,11 @@ class Examples:
     @property
     def text_tokens(self) -> np.ndarray:
         return self.text_stop - self.text_start
+
+    @property
+    def desirable(self) -> np.ndarray:
+        """False for the rejected one of a pair, and for a label that is false."""
+        return np.ones(len(self.packed), bool)
 
     def each(self) -> list[tuple[np.ndarray, np.ndarray]]:
         ids, mask = self.ids, self.loss_mask()
@@ -55,14 +64,25 @@ class ChatExamples(Examples):
     """Loss falls on each answer with its stop token. The first begins at `text_start`, the last ends at `text_stop`."""
 
     in_answer: np.ndarray
-    stop_id: int
+    stop_ids: list[int]
+    is_desirable: np.ndarray
+    pieces: list[Pieces]
+    """With the special tokens that messages spell still hidden."""
+    template_uses: Counter[str]
+
+    @property
+    def desirable(self) -> np.ndarray:
+        return self.is_desirable
+
+    def texts(self, encoder: Encoder) -> list[str]:
+        return [encoder.spellings.reveal("".join(pieces)) for pieces in self.pieces]
 
     @property
     def text_tokens(self) -> np.ndarray:
         return np.add.reduceat(self.in_text(), self.offsets[:-1], dtype=np.int64)
 
     def in_text(self) -> np.ndarray:
-        return self.in_answer & (self.ids != self.stop_id)
+        return self.in_answer & ~np.isin(self.ids, self.stop_ids)
 
     def loss_mask(self) -> np.ndarray:
         return self.in_answer
@@ -76,7 +96,7 @@ def encode_examples(
     In a stream, a token that both starts and ends documents stands only once between two of them.
     """
     if prompt_format.is_chat:
-        return _chats(batch, encoder, prompt_format)
+        return chat_examples(batch, encoder, prompt_format)
     if prompt_format.template:
         return prompted_examples(batch, prompt_format.values_of(batch), encoder, prompt_format)
     texts = join_runs(batch["text"], starts)
@@ -107,20 +127,41 @@ def prompted_examples(batch: pa.RecordBatch, values: Values, encoder: Encoder, p
     return Examples(np.arange(len(batch)), packed, ids.dtype, opens + text_start, opens + text_stop, lengths_of(texts))
 
 
-def _chats(batch: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat) -> ChatExamples:
-    template = encoder.chat_template
-    chats = template.pieces(batch[MESSAGES].to_pylist())
-    answers = ("".join(answer.removesuffix(template.stop_token) for answer in pieces[1::2]) for pieces in chats)
-    sizes = np.array([len(encoder.spellings.reveal(said).encode()) for said in answers])
-    ids, offsets, in_answer = encoder.encode_pieces(chats)
+def chat_examples(batch: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat) -> ChatExamples:
+    """A pair gives two, the chosen one first. Any other chat gives several if its template rewrites earlier turns."""
+    feedback, template = feedback_of(batch), encoder.chat_template
+    sides = [chats_of(batch[name]) for name in (MESSAGES, REJECTED) if name in batch.schema.names]
+    chats = [chat for row in zip(*sides, strict=True) for chat in row]
+    try:
+        found, uses = template.examples(chats)
+        counts = np.fromiter(map(len, found), np.int64, len(found))
+        if feedback == "pairs" and (counts > 1).any():
+            cause = "its two sides differ in several answers, and the template rewrites the earlier ones"
+            raise bad_chat(chats, int(counts.argmax()), cause)
+    except BadChat as error:
+        error.row //= len(sides)
+        raise
+    numbers = np.repeat(np.arange(len(chats)), counts)
+    rows, pieces = numbers // len(sides), [example for examples in found for example in examples]
+    desirable = as_numpy(batch[LABEL])[rows] if feedback == "marks" else numbers % len(sides) == 0
+    sizes = np.array([len(text.encode()) for text in learned_texts(pieces, encoder)], np.int64)
+    ids, offsets, in_answer = encoder.encode_pieces(pieces)
     # Nothing comes before a first token to predict it from.
     in_answer[offsets[:-1]] = False
     positions = np.flatnonzero(in_answer)
     seen = np.searchsorted(positions, offsets)
     starts, stops = positions[seen[:-1]] - offsets[:-1], positions[seen[1:] - 1] + 1 - offsets[:-1]
     packed = strings_from(ids, offsets * ids.itemsize, pa.large_binary())
-    rows = np.arange(len(batch))
-    return ChatExamples(rows, packed, ids.dtype, starts, stops, sizes, in_answer, prompt_format.stop_id(encoder))
+    stop_ids = prompt_format.stop_ids(encoder)
+    return ChatExamples(rows, packed, ids.dtype, starts, stops, sizes, in_answer, stop_ids, desirable, pieces, uses)
+
+
+def learned_texts(examples: list[Pieces], encoder: Encoder) -> list[str]:
+    """Each example's answers, without their end tokens."""
+    texts = [pieces[1::2] for pieces in examples]
+    for token in encoder.chat_template.stop_tokens:
+        texts = [[answer.removesuffix(token) for answer in answers] for answers in texts]
+    return [encoder.spellings.reveal("".join(answers)) for answers in texts]
 
 
 def _text_spans(offsets: np.ndarray, in_text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -150,16 +191,21 @@ def varied_rows(
     """The rows that the tokenize stage keeps."""
     if not min_unique_tokens:
         return batch
-    starts = run_starts(batch)
-    dropped = too_repetitive(batch, encode_examples(batch, starts, encoder, prompt_format), min_unique_tokens)
-    return batch.filter(np.repeat(~dropped, np.diff(starts, append=len(batch))))
+    examples = encode_examples(batch, run_starts(batch), encoder, prompt_format)
+    dropped = too_repetitive(batch, examples, min_unique_tokens)
+    return batch.filter(np.repeat(~dropped, np.diff(examples.first_rows, append=len(batch))))
+
+
+def document_openers(batch: pa.RecordBatch, examples: Examples) -> np.ndarray:
+    """Which examples are the first of a document."""
+    return as_numpy(batch["opens"])[examples.first_rows] & (np.diff(examples.first_rows, prepend=-1) > 0)
 
 
 def too_repetitive(batch: pa.RecordBatch, examples: Examples, min_unique_tokens: int) -> np.ndarray:
     """Which examples belong to a document with too few distinct tokens. One that spans batches always stays."""
     if not min_unique_tokens:
         return np.zeros(len(examples.first_rows), bool)
-    opens = as_numpy(batch["opens"])[examples.first_rows]
+    opens = document_openers(batch, examples)
     owners = np.cumsum(opens) - opens[0]
     ids = examples.ids[examples.in_text()]
     counts = distinct_tokens(ids, np.repeat(owners, examples.text_tokens), owners[-1] + 1)

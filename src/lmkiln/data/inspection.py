@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.data.arrays import as_numpy, lengths_of, slices_of
-from lmkiln.data.documents import Documents, document_starts, read_documents, run_starts
-from lmkiln.data.examples import Examples, encode_examples, varied_rows
+from lmkiln.data.chats import feedback_of
+from lmkiln.data.documents import Documents, document_starts, parts_of, read_documents, run_starts
+from lmkiln.data.examples import Examples, chat_examples, encode_examples, varied_rows
 from lmkiln.data.templates import PromptFormat, fit_prompt_format
+from lmkiln.data.tokenizing import naming_places
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.tokenizer.encoder import Encoder
 
@@ -24,23 +26,47 @@ def view_documents(
 ) -> Iterator[View]:
     """Each document, or passage of a long one, in source order."""
     prompt_format = fit_prompt_format(documents, prompt)
-    for batch in small_batches(documents, prompt_format, encoder, min_unique_tokens):
-        yield from (
-            _view_tokens(batch, prompt_format, encoder)
-            if encoder and with_tokens
-            else _view_texts(batch, prompt_format, encoder)
-        )
+    for part in parts_of(documents.parts, documents.path):
+        for batch in _small_batches(part.batches(), prompt_format, encoder, min_unique_tokens):
+            if encoder and prompt_format.is_chat:
+                with naming_places(part, batch):
+                    yield from _view_chats(batch, prompt_format, encoder, with_tokens)
+            elif encoder and with_tokens:
+                yield from _view_tokens(batch, prompt_format, encoder)
+            else:
+                yield from _view_texts(batch, prompt_format)
 
 
-def _view_texts(batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: Encoder | None) -> list[View]:
-    sides = np.where(as_numpy(batch["holdout"]), "holdout", "train").tolist()
-    texts = prompt_format.render(batch, encoder).to_pylist()
-    return [{"text": text, "split": split_name} for text, split_name in zip(texts, sides, strict=True)]
+def _view_texts(batch: pa.RecordBatch, prompt_format: PromptFormat) -> list[View]:
+    texts = prompt_format.render(batch).to_pylist()
+    return [{"text": text, "split": split_name} for text, split_name in zip(texts, _splits(batch), strict=True)]
+
+
+def _view_chats(
+    batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: Encoder, with_tokens: bool
+) -> Iterator[View]:
+    """One for each example."""
+    examples, splits = chat_examples(batch, encoder, prompt_format), _splits(batch)
+    each = zip(
+        examples.first_rows, examples.texts(encoder), examples.desirable.tolist(), _each_example(examples), strict=True
+    )
+    for row, text, desirable, (ids, mask) in each:
+        verdict = {} if feedback_of(batch) == "none" else {"desirable": desirable}
+        yield {
+            "text": text,
+            "split": splits[row],
+            **verdict,
+            **({"ids": ids, "loss_mask": mask} if with_tokens else {}),
+        }
+
+
+def _splits(batch: pa.RecordBatch) -> list[str]:
+    return np.where(as_numpy(batch["holdout"]), "holdout", "train").tolist()
 
 
 def _view_tokens(batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: Encoder) -> Iterator[View]:
     """The ids are always those of training. Where a token spans two passages, they are shown as one."""
-    starts, texts = run_starts(batch), _view_texts(batch, prompt_format, encoder)
+    starts, texts = run_starts(batch), _view_texts(batch, prompt_format)
     runs = _each_example(encode_examples(batch, starts, encoder, prompt_format))
     passages = _each_example(encode_examples(batch, np.arange(len(batch)), encoder, prompt_format))
     for (ids, mask), (first, stop) in zip(runs, pairwise([*starts, len(batch)]), strict=True):
@@ -53,7 +79,13 @@ def small_batches(
     documents: Documents, prompt_format: PromptFormat, encoder: Encoder | None, min_unique_tokens: int
 ) -> Iterator[pa.RecordBatch]:
     """Whole documents in source order. The encoder is needed only for the distinct-token filter."""
-    for batch in read_documents(documents):
+    return _small_batches(read_documents(documents), prompt_format, encoder, min_unique_tokens)
+
+
+def _small_batches(
+    batches: Iterator[pa.RecordBatch], prompt_format: PromptFormat, encoder: Encoder | None, min_unique_tokens: int
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
         starts = np.append(document_starts(batch), len(batch))
         for some in slices_of(np.add.reduceat(lengths_of(batch["text"]), starts[:-1]), BYTES_AT_ONCE):
             rows = batch[starts[some.start] : starts[some.stop]]

@@ -9,10 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from lmkiln.data.arrays import as_numpy, lengths_of
-from lmkiln.data.cleaning import Cleaning, RowCleaner, is_mixture, refuse_mixture, resolve_cleaning
+from lmkiln.data.cleaning import Cleaned, Cleaning, RowCleaner, refuse_mixture, resolve_cleaning
 from lmkiln.data.counts import add_counts, describe_drops, sum_counts
 from lmkiln.data.dedup import count_shared, drop_duplicates
-from lmkiln.data.documents import HOLDOUT_FILE, ROWS_FILE, Documents, in_split
+from lmkiln.data.documents import HOLDOUT_FILE, PLACES_FILE, ROWS_FILE, Documents, in_split
 from lmkiln.data.executor import batch_done, map_shards
 from lmkiln.data.readers.reading import (
     READERS_VERSION,
@@ -24,7 +24,7 @@ from lmkiln.data.readers.reading import (
 )
 from lmkiln.data.shards import Shard, plan_shards
 from lmkiln.data.split_rule import RULE_VERSION, SPLITS, SplitName, ends_passage
-from lmkiln.data.splitting import AllHeldOut, ColumnNeeds, SplitRule, columns_to_read, split_rows
+from lmkiln.data.splitting import AllHeldOut, ColumnNeeds, SplitRule, split_rows
 from lmkiln.recipe.data import Reading
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.schema import Data
@@ -66,12 +66,17 @@ def preprocess(
 ) -> Composite:
     sources: list[tuple[Source, SplitRule | SplitName]]
     sources = [(data, holdout)] if isinstance(holdout, SplitRule) else [(data, "train"), (holdout, "holdout")]
-    shards = [shard for source, split in sources for shard in read_shards(source, split, reading, clean, prompt)]
-    counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
+    # Only the whole corpus tells whether labels matter. If they do, it is read again.
+    for marked in (False, True):
+        shards = [
+            shard for source, split in sources for shard in read_shards(source, split, reading, clean, prompt, marked)
+        ]
+        counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
+        if not counts.get("undesirable") or counts["labelled"] < counts["documents_in"]:
+            break
     counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
     findings = [*data.notes, *describe_reading(counts["reading"])]
-    if is_mixture(counts):
-        refuse_mixture(findings)
+    refuse_mixture(counts, findings)
     if dedup != "none":
         add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
     elif not isinstance(holdout, SplitRule):
@@ -85,21 +90,36 @@ def preprocess(
 
 
 def read_shards(
-    source: Source, split: SplitRule | SplitName, reading: Reading, clean: Cleaning, needs: ColumnNeeds
+    source: Source,
+    split: SplitRule | SplitName,
+    reading: Reading,
+    clean: Cleaning,
+    needs: ColumnNeeds,
+    marked: bool = False,
 ) -> list[Artifact]:
-    calls = [(shard, reading, clean, split, needs) for shard in plan_shards(source, reading, is_cut=ends_passage)]
+    calls = [
+        (shard, reading, clean, split, needs, marked) for shard in plan_shards(source, reading, is_cut=ends_passage)
+    ]
     return map_shards(preprocess_shard, calls, "Reading", clean.runs_python or len(source.files) > MANY_FILES)
 
 
 @stage("preprocess-shard", VERSION)
 def preprocess_shard(
-    shard: Shard, reading: Reading, cleaning: Cleaning, split: SplitRule | SplitName, needs: ColumnNeeds, *, out: Path
+    shard: Shard,
+    reading: Reading,
+    cleaning: Cleaning,
+    split: SplitRule | SplitName,
+    needs: ColumnNeeds,
+    marked: bool,
+    *,
+    out: Path,
 ) -> Counts:
     report, cleaner = ReadReport(), RowCleaner(cleaning)
     counts: Counts = {"cleaning": {}}
-    rows = read_shard(shard, reading, columns_to_read(split, needs), needs.scores, report)
+    group_by = split.group_by if isinstance(split, SplitRule) else None
+    rows = read_shard(shard, reading, needs.all_columns, needs.scores, report, cleaning.load_map(), group_by, marked)
     cleaned = (cleaner.clean(some, counts["cleaning"]) for some in _metered(rows, shard))
-    written = _write_rows(split_rows(cleaned, split, needs), out / ROWS_FILE)
+    written = _write_rows(split_rows(_noting_places(cleaned, out), split, needs, marked), out / ROWS_FILE)
     return {**counts, **written, "reading": report.counts()}
 
 
@@ -140,6 +160,15 @@ def _metered(batches: Iterable[Rows], shard: Shard) -> Iterator[Rows]:
     for rows in batches:
         yield rows
         batch_done(rows.text.nbytes if tells_progress else 0)
+
+
+def _noting_places(cleaned: Iterable[Cleaned], out: Path) -> Iterator[Cleaned]:
+    """A chat template may yet refuse a chat, long after its file was read."""
+    for left in cleaned:
+        if left.rows.chats is not None:
+            with (out / PLACES_FILE).open("a") as places:
+                places.write(json.dumps([left.rows.place(index) for index in left.indices.tolist()]) + "\n")
+        yield left
 
 
 def _write_rows(batches: Iterator[pa.RecordBatch], path: Path) -> Counts:

@@ -12,6 +12,22 @@ from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.tokenizer.stages import describe_tokenizer
 
 BAR_WIDTH = 30
+CHAT_PARTS = {
+    "tools": "lists of tools",
+    "calls": "turns with calls",
+    "tool": "results",
+    "reasoning": "fields of reasoning",
+    "given assistant": "answers that are only context",
+}
+TEMPLATE_NOTES = {
+    "tools": "the tools go into the system message, since the chat template has no place for them",
+    "calls": "calls and results are written as <tool_call> and <tool_response>, since the template has no such form",
+    "system": "the system message goes before the first question, since the template has no place for it",
+    "system after results": "the template would lose the system message after a tool's result, so it is put back",
+    "rewriting": "the template rewrites earlier turns, so one chat gives several examples",
+    "thinking True": "answers with reasoning are learned under enable_thinking=True",
+    "thinking False": "answers without reasoning are learned under enable_thinking=False",
+}
 
 
 def report_lines(source: Source, documents: Documents, tokenizer: Artifact, tokens: TokenFiles) -> list[str]:
@@ -66,13 +82,22 @@ def _findings(source: Source, documents: Documents, tokenizer: Artifact, counts:
         f"Tokens: {counts['train_tokens']:,} to train on, {counts['holdout_tokens']:,} held out "
         f"({counts['holdout_tokens'] / total:.1%}), {counts['text_bytes'] / max(counts['text_tokens'], 1):.2f} "
         "bytes per token of text.",
-        *([_describe_chats(counts, total)] if counts["is_chat"] else []),
+        *(_describe_chats(documents.counts, counts, total) if counts["is_chat"] else []),
         _in_and_out(counts),
     ]
 
 
-def _describe_chats(counts: Counts, total: int) -> str:
-    return f"Chats: loss falls on the answers ({counts['text_tokens'] / total:.1%} of the tokens) and their end tokens."
+def _describe_chats(read: Counts, counts: Counts, total: int) -> Iterator[str]:
+    yield f"Chats: loss falls on the answers ({counts['text_tokens'] / total:.1%} of the tokens) and their end tokens."
+    if counts["feedback"] == "pairs":
+        yield "Each row is a pair, and gives two examples. Only what follows their common prompt counts."
+    elif counts["feedback"] == "marks":
+        yield f"Of the chats, {read['undesirable']:,} are labelled false. A label is about its chat's last answer."
+    if found := [f"{what} {read['entries'][role]:,}" for role, what in CHAT_PARTS.items() if role in read["entries"]]:
+        yield f"Found: {', '.join(found)}."
+    for use, note in TEMPLATE_NOTES.items():
+        if count := counts["template_uses"].get(use):
+            yield f"In {count:,} of the chats, {note}."
 
 
 def _cautions(documents: Documents, counts: Counts) -> Iterator[str]:

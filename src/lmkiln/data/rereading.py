@@ -13,7 +13,7 @@ from lmkiln.data.cleaning import resolve_cleaning
 from lmkiln.data.documents import Part, column_field
 from lmkiln.data.fingerprints import Fingerprint
 from lmkiln.data.holdout import MOST_CHARACTERS, HeldOut
-from lmkiln.data.preprocessing import read_shards
+from lmkiln.data.preprocessing import needs_of, read_shards
 from lmkiln.data.readers.reading import ReadReport, read_shard
 from lmkiln.data.shards import file_shard
 from lmkiln.data.split_rule import content_hashes
@@ -70,7 +70,9 @@ class Corpus:
         return found, pa.record_batch(kept | columns)
 
     def _holds_any(self, file: SourceFile, texts: pa.RecordBatch) -> bool:
-        batches = read_shard(file_shard(file), self.data.part(Reading), (), (), ReadReport())
+        own_map = resolve_cleaning(self.data).load_map()
+        columns = needs_of(self.held_out.prompt).all_columns
+        batches = read_shard(file_shard(file), self.data.part(Reading), columns, (), ReadReport(), own_map)
         return any(
             Fingerprint.of(pa.record_batch({"text": some.text.drop_null()})).holds(texts).any() for some in batches
         )

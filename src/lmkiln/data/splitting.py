@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.data.arrays import as_labels, as_numpy, join_rows, join_runs, keep_rows, lengths_of, offsets_of
-from lmkiln.data.chats import MESSAGES, transcripts
+from lmkiln.data.chats import LABEL, MESSAGES, REJECTED, feedback_of, prompts, transcripts, verdicts
 from lmkiln.data.cleaning import Cleaned
 from lmkiln.data.documents import column_field, run_starts
 from lmkiln.data.split_rule import SplitName, content_hashes, cut_passages, holdout_draws
@@ -46,22 +46,17 @@ class ColumnNeeds:
         return list(dict.fromkeys([*self.columns, *self.scores, *(column for column, _ in self.categories)]))
 
 
-def columns_to_read(split: SplitRule | SplitName, needs: ColumnNeeds) -> list[str]:
-    group = [split.group_by] if isinstance(split, SplitRule) and split.group_by else []
-    return list(dict.fromkeys([*needs.all_columns, *group]))
-
-
 def split_rows(
-    cleaned: Iterable[Cleaned], split: SplitRule | SplitName, needs: ColumnNeeds
+    cleaned: Iterable[Cleaned], split: SplitRule | SplitName, needs: ColumnNeeds, marked: bool = False
 ) -> Iterator[pa.RecordBatch]:
-    """`split` is a split where the user has brought a holdout."""
+    """`split` is a split where the user has brought a holdout. Chats keep their labels if the corpus is `marked`."""
     cleaned = (left for left in cleaned if len(left.text))
     if (first := next(cleaned, None)) is None:
         return iter(())
     cleaned = chain([first], cleaned)
     if isinstance(split, SplitRule) and not split.group_by and not needs.prompted and first.rows.chats is None:
         return _passage_batches(cleaned, split)
-    return (_document_batch(left, split, needs) for left in cut_before_whitespace(cleaned))
+    return (_document_batch(left, split, needs, marked) for left in cut_before_whitespace(cleaned))
 
 
 def cut_before_whitespace(cleaned: Iterable[Cleaned]) -> Iterator[Cleaned]:
@@ -81,7 +76,7 @@ def cut_before_whitespace(cleaned: Iterable[Cleaned]) -> Iterator[Cleaned]:
 def content_of(batch: pa.RecordBatch, needs: ColumnNeeds) -> pa.Array:
     """What makes an example the same as another: "yes" to two questions is two examples."""
     if MESSAGES in batch.schema.names:
-        return transcripts(batch[MESSAGES], "\x1f")
+        return join_rows(transcripts(batch[MESSAGES], "\x1f"), verdicts(batch))
     values = [batch[column_field(name)].cast(pa.large_string()) for name in needs.columns]
     return (
         join_rows(*(part for value in values for part in (value, "\x1f")), batch["text"]) if values else batch["text"]
@@ -95,11 +90,11 @@ def _move_whitespace(earlier: Cleaned, later: Cleaned) -> None:
         later.text = pa.concat_arrays([join_rows(piece[len(worded) :], later.text[:1]), later.text[1:]])
 
 
-def _document_batch(left: Cleaned, split: SplitRule | SplitName, needs: ColumnNeeds) -> pa.RecordBatch:
+def _document_batch(left: Cleaned, split: SplitRule | SplitName, needs: ColumnNeeds, marked: bool) -> pa.RecordBatch:
     if needs.prompted and left.rows.chats is not None:
         raise KilnError(
             f"{left.place(0)} is a chat, which takes the tokenizer's chat template and no prompt. "
-            "Set prompt=null, or name a column of text with data.text."
+            "Set prompt=null, or put the row's question into prompt.template."
         )
     if needs.prompted and left.is_piece.any():
         raise KilnError(
@@ -110,11 +105,16 @@ def _document_batch(left: Cleaned, split: SplitRule | SplitName, needs: ColumnNe
     for name, levels in needs.categories:
         _check_category(left, name, columns[name], levels)
     batch = pa.record_batch({"text": left.text, **{column_field(name): values for name, values in columns.items()}})
-    if left.rows.chats is not None:
-        batch = batch.append_column(MESSAGES, left.rows.chats.take(left.indices))
+    of_chats = {MESSAGES: left.rows.chats, REJECTED: left.rows.rejected, LABEL: left.rows.labels if marked else None}
+    for name, column in of_chats.items():
+        batch = batch if column is None else batch.append_column(name, column.take(left.indices))
     hashes = content_hashes(content_of(batch, needs))
     if isinstance(split, SplitRule):
-        deciding = content_hashes(_groups(left, split.group_by)) if split.group_by else hashes
+        if split.group_by:
+            deciding = content_hashes(_groups(left, split.group_by))
+        else:
+            # The answers to one prompt stay together.
+            deciding = hashes if feedback_of(batch) == "none" else content_hashes(prompts(batch[MESSAGES]))
         holdout = holdout_draws(deciding, split.seed) < split.fraction
     else:
         holdout = np.full(len(batch), split == "holdout")

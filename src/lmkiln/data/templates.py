@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_labels, as_numpy, join_rows
-from lmkiln.data.chats import MESSAGES, system_messages
+from lmkiln.data.chats import MESSAGES, contents_of
 from lmkiln.data.documents import HOLDOUT_FILE, Documents, column_field, holds_chats, in_split, read_documents
 from lmkiln.recipe.prompt import (
     MOST_FOUND_LEVELS,
@@ -27,6 +27,7 @@ from lmkiln.recipe.prompt import (
 )
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
+from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.definition import CHAT_TEMPLATE_FILE, CONFIG_FILE, read_json
 from lmkiln.tokenizer.encoder import Encoder
 
@@ -141,11 +142,8 @@ class PromptFormat:
         filled = [part if isinstance(part, str) else values.get(part.name) for part in parts]
         return filled[:at], filled[at + 1 :]
 
-    def render(self, batch: pa.RecordBatch, encoder: Encoder | None = None) -> pa.Array:
-        """Only chats need the encoder."""
-        if self.is_chat and encoder:
-            chats = encoder.chat_template.pieces(batch[MESSAGES].to_pylist())
-            return pa.array([encoder.spellings.reveal("".join(pieces)) for pieces in chats], pa.large_string())
+    def render(self, batch: pa.RecordBatch) -> pa.Array:
+        """Not for chats."""
         before, after = self.around_text(self.values_of(batch))
         return join_rows(*before, batch["text"], *after) if self.template else batch["text"]
 
@@ -153,7 +151,8 @@ class PromptFormat:
         """The ids that training saw before the text, then those of the text so far. In a chat, `text` is the user's."""
         self._check(values)
         if self.is_chat:
-            return _chat_prompt_ids(encoder, values.get("system", self.system), text)
+            system = [{"role": "system", "content": values["system"]}] if "system" in values else []
+            return self.chat_prompt_ids(encoder, Chat([*system, {"role": "user", "content": text}]))
         before, _ = self.around_text({name: _one_row(value) for name, value in values.items()})
         before, space = split_trailing_space(before)
         # Line breaks are tokenized one way at the very end and another before a word, which is what training saw.
@@ -163,9 +162,24 @@ class PromptFormat:
         opening = [opening_id(encoder)] if lacks_opening(encoder, ids, offsets, in_text)[0] else []
         return opening + (ids if text else ids[~in_text]).tolist()
 
-    def stop_id(self, encoder: Encoder) -> int:
-        """The token with which the model ends what it writes."""
-        return encoder.special_ids[encoder.chat_template.stop_token] if self.is_chat else encoder.end_id
+    def chat_prompt_ids(self, encoder: Encoder, chat: Chat) -> list[int]:
+        """Without a system message it gets the one that training shared. An empty one asks for none."""
+        template, messages = encoder.chat_template, chat.messages
+        if messages[0]["role"] != "system" and self.system == WITHHELD and not template.has_default_system:
+            raise KilnError("This model's prompt also needs --condition system=TEXT.")
+        if messages[0]["role"] != "system" and self.system:
+            messages = [{"role": "system", "content": self.system}, *messages]
+        without_system = messages[0] == {"role": "system", "content": ""}
+        prompt = template.prompt(Chat(messages[without_system:], chat.tools), without_system)
+        # In training a word followed, and white space is tokenized another way before one.
+        ids, _, in_answer = encoder.encode_pieces([[prompt, "a" if prompt[-1:].isspace() else ""]])
+        return ids[~in_answer].tolist()
+
+    def stop_ids(self, encoder: Encoder) -> list[int]:
+        """The tokens with which the model ends what it writes. The first is the usual one."""
+        if not self.is_chat:
+            return [encoder.end_id]
+        return [encoder.special_ids[token] for token in encoder.chat_template.stop_tokens]
 
     def published(self, listed: Collection[str]) -> "PromptFormat":
         """Without all that was found in the data. `listed` are the conditions whose levels the recipe spells out."""
@@ -199,7 +213,7 @@ class PromptFormat:
         )
 
     def _check(self, values: Mapping[str, str]) -> None:
-        names = ["system"] if self.system == WITHHELD else [*self.conditions, *self.columns]
+        names = [*self.conditions, *self.columns]
         allowed = ["system"] if self.is_chat else names
         for name, value in values.items():
             if name not in allowed:
@@ -257,18 +271,10 @@ def lacks_opening(encoder: Encoder, ids: np.ndarray, offsets: np.ndarray, in_tex
     return lacks
 
 
-def _chat_prompt_ids(encoder: Encoder, system: str | None, text: str) -> list[int]:
-    opening = [{"role": "system", "content": system}] if system else []
-    prompt = encoder.chat_template.prompt([*opening, {"role": "user", "content": text}])
-    # In training a word followed, and white space is tokenized another way before one.
-    ids, _, in_answer = encoder.encode_pieces([[prompt, "a" if prompt[-1:].isspace() else ""]])
-    return ids[~in_answer].tolist()
-
-
 def _shared_system(documents: Documents) -> str | None:
     found: set[str] = set()
     for batch in read_documents(documents, [MESSAGES, "holdout"]):
-        found.update(system_messages(batch[MESSAGES].filter(in_split(batch, "train"))).unique().to_pylist())
+        found.update(contents_of(batch[MESSAGES].filter(in_split(batch, "train")), "system").unique().to_pylist())
         if len(found) > 1:
             return None
     return found.pop() or None

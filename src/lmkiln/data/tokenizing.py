@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,33 +11,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, bytes_of, join_runs, keep_rows
+from lmkiln.data.chats import feedback_of
 from lmkiln.data.counts import LAST_LENGTH_BUCKET, add_counts, drop_counts, sum_counts
-from lmkiln.data.documents import Documents, Part, document_starts, in_split, parts_of, run_starts
-from lmkiln.data.examples import Examples, encode_examples, too_repetitive
+from lmkiln.data.documents import Documents, Part, document_starts, feedback_in, in_split, parts_of, run_starts
+from lmkiln.data.examples import ChatExamples, Examples, document_openers, encode_examples, too_repetitive
 from lmkiln.data.executor import batch_done, map_shards
 from lmkiln.data.preprocessing import refuse_empty_split
 from lmkiln.data.split_rule import SPLITS, SplitName
 from lmkiln.data.templates import UNSEEN, PromptFormat, fit_prompt_format, opening_id
-from lmkiln.data.tokens import INDEX_ENTRY, TokenFiles, ids_file, index_file, mask_file
+from lmkiln.data.tokens import INDEX_ENTRY, TokenFiles, desirable_file, ids_file, index_file, mask_file
 from lmkiln.recipe.model import SPECIAL_SPELLING
 from lmkiln.recipe.prompt import Prompt
+from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
 from lmkiln.store.artifact import Artifact, Composite, Counts
 from lmkiln.store.stage import stage
+from lmkiln.tokenizer.chat_template import BadChat
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 
-VERSION = 3
+VERSION = 4
 UNITS = ("examples", "tokens", "text_bytes")
 
 
 def describe_batch(
     batch: pa.RecordBatch, examples: Examples, kept: np.ndarray, encoder: Encoder, prompt_format: PromptFormat
 ) -> Counts:
-    opens = as_numpy(batch["opens"])[examples.first_rows]
+    opens = document_openers(batch, examples)
     starts = document_starts(batch)
     first_examples = np.searchsorted(examples.first_rows, starts)
     counted = (opens & kept)[first_examples]
-    lengths = np.add.reduceat(np.diff(examples.offsets), first_examples)
+    # The examples of one chat repeat each other.
+    lengths = (np.maximum if prompt_format.is_chat else np.add).reduceat(np.diff(examples.offsets), first_examples)
     if not batch["closes"][-1].as_py():
         lengths[-1] = 2**LAST_LENGTH_BUCKET
     # A regular expression finds a literal several times as fast as Arrow's plain search.
@@ -48,6 +53,7 @@ def describe_batch(
         "text_tokens": examples.text_tokens[kept].sum(),
         "lengths": _histogram(lengths[counted]),
         "spell_end_token": (as_numpy(spells_end) & kept[first_examples]).sum(),
+        **({"template_uses": dict(examples.template_uses)} if isinstance(examples, ChatExamples) else {}),
         **_level_counts(batch, kept, prompt_format),
         **drop_counts("under data.min_unique_tokens", dropped, lambda row: excerpt(batch["text"][row])),
     }
@@ -97,7 +103,7 @@ def tokenize(
     documents: Documents, tokenizer: Artifact, prompt: Prompt | None, min_unique_tokens: int = 0, *, out: Path
 ) -> Composite:
     prompt_format, encoder = fit_prompt_format(documents, prompt), load_encoder(tokenizer.path)
-    stop_id = prompt_format.stop_id(encoder)
+    stop_ids = prompt_format.stop_ids(encoder)
     calls = [(part, tokenizer, prompt_format, min_unique_tokens) for part in parts_of(documents.parts, documents.path)]
     shards = map_shards(tokenize_shard, calls, "Tokenizing", runs_python=prompt_format.is_chat)
     earlier = {name: documents.counts[name] for name in ("documents_in", "dropped")}
@@ -112,12 +118,14 @@ def tokenize(
         "is_chat": prompt_format.is_chat,
         "vocab_size": encoder.vocab_size,
         "dtype": np.dtype(encoder.dtype).name,
-        "end_id": stop_id,
+        "end_id": stop_ids[0],
         "end_token": encoder.end_token,
         "opening_id": opening_id(encoder),
         "thresholds": {name: condition.thresholds for name, condition in prompt_format.conditions.items()},
         "notes": template_notes(prompt_format, encoder),
     }
+    if prompt_format.is_chat:
+        counts |= {"feedback": feedback_in(documents), "other_end_ids": stop_ids[1:]}
     return Composite(counts, tuple(shards))
 
 
@@ -130,7 +138,8 @@ def tokenize_shard(
     counts: Counts = {"documents": 0} | {f"{split_name}_{unit}": 0 for split_name in SPLITS for unit in UNITS}
     longest = dict.fromkeys(SPLITS, 0)
     for batch in part.batches():
-        examples = encode_examples(batch, run_starts(batch), encoder, prompt_format, in_stream=True)
+        with naming_places(part, batch):
+            examples = encode_examples(batch, run_starts(batch), encoder, prompt_format, in_stream=True)
         kept = ~too_repetitive(batch, examples, min_unique_tokens)
         add_counts(counts, describe_batch(batch, examples, kept, encoder, prompt_format))
         entries = _index_entries(batch, examples)
@@ -141,8 +150,19 @@ def tokenize_shard(
             if prompt_format.is_chat:
                 with mask_file(out, split_name).open("ab") as masks:
                     masks.write(examples.loss_mask()[np.repeat(chosen, entries["length"])].data)
+            if feedback_of(batch) != "none":
+                with desirable_file(out, split_name).open("ab") as flags:
+                    flags.write(examples.desirable[chosen].data)
         batch_done(len(bytes_of(batch["text"])))
     return counts | {"longest": longest}
+
+
+@contextmanager
+def naming_places(part: Part, batch: pa.RecordBatch) -> Iterator[None]:
+    try:
+        yield
+    except BadChat as error:
+        raise KilnError(f"{part.place_of(batch['hash'][error.row].as_py())}: {error}") from None
 
 
 def _index_entries(batch: pa.RecordBatch, examples: Examples) -> np.ndarray:

@@ -1,11 +1,12 @@
 """Tokens on disk: for each shard and split, one flat file of ids and an index of its examples. Both are mapped.
 
-A chat has many spans with loss, so a third file holds a byte for each of its tokens.
+A chat has many spans with loss, so a third file holds a byte for each of its tokens. Pairs and marked chats
+have a fourth, with a byte for each example.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from lmkiln.data.chats import Feedback
 from lmkiln.data.split_rule import NO_HOLDOUT, SplitName
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact
@@ -37,6 +39,12 @@ class TokenFiles(Artifact):
     dtype: str
     end_id: int
     opening_id: int
+    feedback: Feedback = "none"
+    """With pairs, each chosen example is followed by its rejected one."""
+    other_end_ids: list[int] = field(default_factory=list)
+    """Such as the one that ends a tool call."""
+    template_uses: dict[str, int] = field(default_factory=dict)
+    """How many chats needed each of the chat template's preambles and switches."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -55,6 +63,10 @@ def mask_file(folder: Path, split_name: SplitName) -> Path:
     return folder / f"{split_name}.mask"
 
 
+def desirable_file(folder: Path, split_name: SplitName) -> Path:
+    return folder / f"{split_name}.desirable"
+
+
 class Tokens:
     """One split's examples in source order. In plain text, an example is a run of a document's passages."""
 
@@ -63,6 +75,8 @@ class Tokens:
         self.documents_of_both_splits: int = tokens.documents
         self.vocab_size: int = tokens.vocab_size
         self.end_id: int = tokens.end_id
+        self.stop_ids: list[int] = [tokens.end_id, *tokens.other_end_ids]
+        self.feedback: Feedback = tokens.feedback
         self.opening_id: int = tokens.opening_id
         self.longest: int = tokens.longest[split_name]
         self.total_text_bytes: int = tokens.counts[f"{split_name}_text_bytes"]
@@ -73,6 +87,7 @@ class Tokens:
         self._first_tokens = [0, *accumulate(shard.counts[f"{split_name}_tokens"] for shard in self._shards)]
         self.stream_length = self._first_tokens[-1]
         self._mapped = lru_cache(MAPPED_SHARDS)(self._map)
+        self._mapped_flags = lru_cache(MAPPED_SHARDS)(self._map_flags)
 
     def __len__(self) -> int:
         return self._first_examples[-1]
@@ -101,6 +116,11 @@ class Tokens:
     def text_bytes_of(self, index: int) -> int:
         shard = bisect_right(self._first_examples, index) - 1
         return int(self._mapped(shard)[1]["bytes"][index - self._first_examples[shard]])
+
+    def is_desirable(self, index: int) -> bool:
+        """False for the rejected one of a pair, and for a label that is false."""
+        shard = bisect_right(self._first_examples, index) - 1
+        return self.feedback == "none" or bool(self._mapped_flags(shard)[index - self._first_examples[shard]])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and which of them carry loss."""
@@ -132,6 +152,9 @@ class Tokens:
             lowest = np.argsort(hashes, kind="stable")[:count]
             hashes, numbers = hashes[lowest], numbers[lowest]
         return numbers
+
+    def _map_flags(self, shard: int) -> np.ndarray:
+        return _map_file(desirable_file(self._shards[shard].path, self._split_name), np.dtype(bool))
 
     def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         folder, split_name = self._shards[shard].path, self._split_name

@@ -21,6 +21,7 @@ from lmkiln.models.kernels import quick_fp32
 from lmkiln.recipe.schema import Sampling
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.progress import progress
+from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 
 PROMPTS_PER_BATCH = 64
@@ -40,20 +41,22 @@ def continue_prompts(
     context_length: int | None,
     seed: int,
     watch: Watcher | None = None,
+    other_end_ids: Sequence[int] = (),
 ) -> list[list[int]]:
     """The new ids of each, without the end token. `watch` is shown a lone prompt's new ids as they grow."""
     torch.manual_seed(seed)
+    stop_ids = [end_id, *other_end_ids]
     drawn: dict[int, list[int]] = {}
     with quick_fp32(model.device), progress("Sampling", len(prompts), "samples") as work:
         for batch in _batches(prompts):
             ids = torch.tensor([prompts[number] for number in batch], device=model.device)
-            options = _options(sampling, end_id, ids.shape[1], context_length)
-            streamer = _Streamer(watch, ids.shape[1], end_id) if watch else None
+            options = _options(sampling, end_id, ids.shape[1], context_length) | {"eos_token_id": stop_ids}
+            streamer = _Streamer(watch, ids.shape[1], stop_ids) if watch else None
             rows = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
             drawn |= zip(batch, rows[:, ids.shape[1] :].tolist(), strict=True)
             if not watch:
                 work.advance(len(batch))
-    return [_until(end_id, drawn[number]) for number in range(len(prompts))]
+    return [_until(stop_ids, drawn[number]) for number in range(len(prompts))]
 
 
 def _batches(prompts: Sequence[list[int]]) -> Iterator[list[int]]:
@@ -80,18 +83,18 @@ def _room(prompt_length: int, sampling: Sampling, context_length: int | None) ->
     return min(sampling.max_new_tokens, context_length + 1 - prompt_length)
 
 
-def _until(end_id: int, ids: list[int]) -> list[int]:
-    return list(takewhile(lambda token: token != end_id, ids))
+def _until(stop_ids: list[int], ids: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stop_ids, ids))
 
 
 class _Streamer(BaseStreamer):
-    def __init__(self, watch: Watcher, prompt_length: int, end_id: int) -> None:
-        self.watch, self.prompt_length, self.end_id = watch, prompt_length, end_id
+    def __init__(self, watch: Watcher, prompt_length: int, stop_ids: list[int]) -> None:
+        self.watch, self.prompt_length, self.stop_ids = watch, prompt_length, stop_ids
         self.ids: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
         self.ids += value.flatten().tolist()
-        self.watch(_until(self.end_id, self.ids[self.prompt_length :]))
+        self.watch(_until(self.stop_ids, self.ids[self.prompt_length :]))
 
     def end(self) -> None:
         pass
@@ -125,6 +128,16 @@ class TextGenerator:
         drawn = self._continue(prompts, seed, (lambda ids: watch(text_of(0, ids))) if watch else None)
         return [text_of(number, ids) for number, ids in enumerate(drawn)]
 
+    def answer(self, chats: Sequence[Chat], seed: int = 0, watch: Callable[[str], None] | None = None) -> list[str]:
+        """The next turn of each chat as the model writes it, with any reasoning and calls."""
+        prompts = [self.prompt_format.chat_prompt_ids(self.encoder, chat) for chat in chats]
+        drawn = self._continue(prompts, seed, (lambda ids: watch(self._text_after(prompts[0], ids))) if watch else None)
+        return list(map(self._text_after, prompts, drawn))
+
+    def has_room(self, chat: Chat, new_tokens: int = 0) -> bool:
+        limit = context_limit(self.model.config)
+        return not limit or len(self.prompt_format.chat_prompt_ids(self.encoder, chat)) + new_tokens <= limit
+
     def showcase(self, holdout: Tokens) -> list[dict[str, Any]]:
         """Samples for every level of every condition, or else from held-out prompts."""
         if self.prompt_format.columns or self.prompt_format.is_chat or has_few_beginnings(holdout):
@@ -143,9 +156,8 @@ class TextGenerator:
 
     def _continue(self, prompts: list[list[int]], seed: int, watch: Watcher | None = None) -> list[list[int]]:
         limit = context_limit(self.model.config)
-        return continue_prompts(
-            self.model, prompts, self.sampling, self.prompt_format.stop_id(self.encoder), limit, seed, watch
-        )
+        end_id, *others = self.prompt_format.stop_ids(self.encoder)
+        return continue_prompts(self.model, prompts, self.sampling, end_id, limit, seed, watch, others)
 
     def _text_after(self, prompt: list[int], ids: list[int]) -> str:
         # Decoded alone, the new ids could lose the space that they begin with.

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from lmkiln.data.arrays import as_numpy
 from lmkiln.data.batching import Example, Examples
-from lmkiln.data.chats import MESSAGES, predicted_texts
-from lmkiln.data.examples import encode_examples
+from lmkiln.data.chats import MESSAGES, feedback_of
+from lmkiln.data.examples import ChatExamples, encode_examples, learned_texts
 from lmkiln.data.micro_batches import Batch
 from lmkiln.data.templates import PromptFormat, opening_id
 from lmkiln.evaluation.comparison import SCORE
@@ -36,6 +36,7 @@ def framed_rows(
     """Each row's windows, and the bytes that its tokens do not give back.
 
     Every token is predicted once whatever the context, so that a short one cannot win by being asked less.
+    A chat may have several examples. Of a pair, only the chosen one counts.
     """
     prompt_format = replace(prompt_format, is_chat=MESSAGES in rows.schema.names)
     encoded = encode_examples(rows, np.arange(len(rows)), encoder, prompt_format)
@@ -44,8 +45,14 @@ def framed_rows(
     texts = [ids[marks] for (ids, _), marks in zip(examples, in_text, strict=True)]
     if prompt_format.template and not prompt_format.is_chat:
         examples = list(map(_ended_if, examples, as_numpy(rows["closes"])))
-    lost = [_lost_bytes(text, ids, encoder) for text, ids in zip(predicted_texts(rows).to_pylist(), texts, strict=True)]
-    return [list(windows(*example, opening_id(encoder), context_length)) for example in examples], lost
+    said = learned_texts(encoded.pieces, encoder) if isinstance(encoded, ChatExamples) else rows["text"].to_pylist()
+    framed: list[list[Example]] = [[] for _ in range(len(rows))]
+    lost = [0] * len(rows)
+    for number in np.flatnonzero(encoded.desirable | (feedback_of(rows) != "pairs")):
+        row = encoded.first_rows[number]
+        framed[row] += windows(*examples[number], opening_id(encoder), context_length)
+        lost[row] += _lost_bytes(said[number], texts[number], encoder)
+    return framed, lost
 
 
 def _ended_if(example: Example, closes: bool) -> Example:

@@ -1,5 +1,6 @@
 """A recipe's tokens as a DatasetDict, with the tokenizer beside it."""
 
+import json
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, join_rows, join_runs, keep_rows, lengths_of
-from lmkiln.data.chats import MESSAGES
+from lmkiln.data.chats import MESSAGES, chats_of
 from lmkiln.data.counts import add_counts
 from lmkiln.data.documents import Documents, column_field, in_split
-from lmkiln.data.examples import Examples, encode_examples
+from lmkiln.data.examples import ChatExamples, Examples, encode_examples
 from lmkiln.data.inspection import small_batches
 from lmkiln.data.report import describe_documents
 from lmkiln.data.split_rule import SplitName
@@ -48,6 +49,7 @@ def dataset_rows(
     prompt_format: PromptFormat,
     pad_to: int | None,
     counts: Counts,
+    spells_chats: bool = False,
 ) -> pa.Table | None:
     if not (chosen := in_split(batch, split_name)).any():
         return None
@@ -55,23 +57,31 @@ def dataset_rows(
     batch = keep_rows(batch, chosen)
     examples = encode_examples(batch, starts, encoder, prompt_format)
     spans = _spans(examples, pad_to, prompt_format.prompted, counts)
-    texts = prompt_format.render(batch, encoder) if prompt_format.is_chat else join_runs(batch["text"], starts)
+    texts = (
+        pa.array(examples.texts(encoder), pa.large_string())
+        if isinstance(examples, ChatExamples)
+        else join_runs(batch["text"], starts)
+    )
+    beside = _chat_columns(batch, spells_chats) if prompt_format.is_chat else _prompt_columns(batch, prompt_format)
     return pa.table(
         _token_columns(examples, spans, pad_to, encoder.end_id)
         | {"text": texts.take(spans.owners) if prompt_format.prompted else _row_texts(texts, examples, spans, encoder)}
-        | {name: column.take(starts[spans.owners]) for name, column in _prompt_columns(batch, prompt_format).items()}
+        | {name: column.take(examples.first_rows[spans.owners]) for name, column in beside.items()}
     )
 
 
 def _spans(examples: Examples, pad_to: int | None, prompted: bool, counts: Counts) -> Spans:
     starts, lengths = examples.offsets[:-1], np.diff(examples.offsets)
+    if prompted:
+        # Whatever trains on labels would learn a rejected answer as any other.
+        kept, room = examples.desirable, pad_to or lengths.max()
+        # An example is cut, and so loses its end token: it is never taught to end where it was cut.
+        fits = kept & (examples.text_start < room)
+        lost = {"cut": fits & (lengths > room), "without_room": kept & ~fits, "undesirable": ~kept}
+        add_counts(counts, {name: which.sum() for name, which in lost.items() if pad_to or which.any()})
+        return Spans(np.flatnonzero(fits), starts[fits], lengths[fits].clip(max=room))
     if not pad_to:
         return Spans(np.arange(len(starts)), starts, lengths)
-    if prompted:
-        # An example is cut, and so loses its end token: it is never taught to end where it was cut.
-        fits = examples.text_start < pad_to
-        add_counts(counts, {"cut": (fits & (lengths > pad_to)).sum(), "without_room": (~fits).sum()})
-        return Spans(np.flatnonzero(fits), starts[fits], lengths[fits].clip(max=pad_to))
     rows = -(-lengths // pad_to)
     owners = np.repeat(np.arange(len(starts)), rows)
     within = (np.arange(len(owners)) - (np.cumsum(rows) - rows)[owners]) * pad_to
@@ -80,6 +90,9 @@ def _spans(examples: Examples, pad_to: int | None, prompted: bool, counts: Count
 
 def _token_columns(examples: Examples, spans: Spans, pad_to: int | None, pad_id: int) -> dict[str, pa.Array]:
     ids, has_loss, offsets = examples.ids.astype(np.int32), examples.loss_mask(), examples.offsets
+    if not pad_to and len(spans.owners) < len(examples.packed):
+        kept = np.repeat(np.isin(np.arange(len(examples.packed)), spans.owners), np.diff(offsets))
+        ids, has_loss, offsets = ids[kept], has_loss[kept], np.append(0, np.cumsum(spans.lengths))
     is_real = np.ones(len(ids), bool)
     if pad_to:
         is_real = (np.arange(pad_to) < spans.lengths[:, None]).ravel()
@@ -99,10 +112,16 @@ def _row_texts(texts: pa.Array, examples: Examples, spans: Spans, encoder: Encod
     return pa.concat_arrays([texts, decoded]).take(np.where(is_part, len(texts) + np.cumsum(is_part) - 1, spans.owners))
 
 
-def _prompt_columns(batch: pa.RecordBatch, prompt_format: PromptFormat) -> dict[str, pa.Array]:
-    """The prompt, each placeholder's value, and the scores behind the conditions. For chats, the messages."""
-    if prompt_format.is_chat:
+def _chat_columns(batch: pa.RecordBatch, as_json: bool) -> dict[str, pa.Array]:
+    """No Arrow type holds every tool and call, so a corpus with more than plain messages has them as JSON."""
+    if not as_json:
         return {MESSAGES: batch[MESSAGES]}
+    parts = zip((MESSAGES, "tools"), zip(*chats_of(batch[MESSAGES]), strict=True), strict=True)
+    return {name: pa.array([json.dumps(each or [], ensure_ascii=False) for each in values]) for name, values in parts}
+
+
+def _prompt_columns(batch: pa.RecordBatch, prompt_format: PromptFormat) -> dict[str, pa.Array]:
+    """The prompt, each placeholder's value, and the scores behind the conditions."""
     values = prompt_format.values_of(batch)
     scores = {
         each.column: batch[column_field(each.column)] for each in prompt_format.conditions.values() if each.thresholds
@@ -150,6 +169,7 @@ def describe_dataset(result: Counts) -> list[str]:
     findings = {
         "repetitive": "Dropped {:,} documents under data.min_unique_tokens.",
         "cut": "Cut {:,} examples that are longer than --pad-to. They have no end token.",
+        "undesirable": "Left out {:,} answers that are rejected or labelled false.",
         "without_room": "Dropped {:,} examples whose prompt alone fills --pad-to.",
     }
     size = f"of {result['pad_to']:,}" if result["pad_to"] else f"of up to {result['longest_row']:,}"
@@ -172,12 +192,12 @@ def _write_splits(
     encoder = load_encoder(tokenizer.path)
     counts: Counts = {"rows": dict.fromkeys(SPLITS, 0), "longest_row": 0, "repetitive": documents.documents}
     writers: dict[str, pa.RecordBatchStreamWriter] = {}
-    total = documents.text_bytes
+    total, spells_chats = documents.text_bytes, bool(documents.counts.get("entries"))
     with ExitStack() as stack, progress("Exporting", total / 1e6, "MB") as work:
         for batch in small_batches(documents, prompt_format, encoder, min_unique_tokens):
             counts["repetitive"] -= batch["opens"].true_count
             for split, split_name in SPLITS.items():
-                if rows := dataset_rows(batch, split_name, encoder, prompt_format, pad_to, counts):
+                if rows := dataset_rows(batch, split_name, encoder, prompt_format, pad_to, counts, spells_chats):
                     # Both at once, so that an empty split has its columns too.
                     writers = writers or {
                         name: stack.enter_context(pa.ipc.new_stream(folder / name, rows.schema)) for name in SPLITS

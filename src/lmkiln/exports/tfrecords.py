@@ -206,12 +206,12 @@ def _describe_input(counts: Counts) -> list[str]:
 def _documents(
     files: Sequence[SourceFile], data: Data, split: bool, report: ReadReport, counts: Counts
 ) -> Iterator[Cleaned]:
-    reading, cleaner = data.part(Reading), RowCleaner(resolve_cleaning(data))
+    reading, cleaner = data.part(Reading), RowCleaner(cleaning := resolve_cleaning(data))
     if split and not reading.separator and not reading.document:
         reading = reading.model_copy(update={"separator": SEPARATOR})
     shard = Shard(tuple(files), sum(file.size for file in files))
     with progress("Tokenizing", shard.size / 1e6 if is_uncompressed(shard) else 0, "MB") as work:
-        for rows in read_shard(shard, reading, [], [], report):
+        for rows in read_shard(shard, reading, [], [], report, cleaning.load_map()):
             if rows.chats is not None:
                 raise KilnError(f"{rows.place(0)} is a chat, and these records hold no loss mask. Use export dataset.")
             if len((left := cleaner.clean(_split_cells(rows) if split else rows, counts)).text):

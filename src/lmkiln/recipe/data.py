@@ -136,6 +136,8 @@ class ClusterSettings(Section):
 
 
 class Preparation(ClusterSettings):
+    map: str | None = Field(default=None, pattern=r".+:\w+$")
+    """Your function from each row to another row, or to None to drop it, as module:function. It runs first."""
     clean: list[str] = Field(default_factory=list)
     """Cleaners, in order: ftfy, wikitext, collapse_whitespace, strip_final_period, or your own as module:function."""
     min_chars: int = Field(default=0, ge=0, le=MAX_LENGTH_BOUND)

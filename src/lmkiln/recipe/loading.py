@@ -107,13 +107,13 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return anchor_paths(value, folder, key)
     if isinstance(value, list):
         return [_anchor(item, folder, key) for item in value]
-    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, "data.clean"}:
+    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, "data.clean", "data.map"}:
         raise KilnError(f"{key} is {value!r:.80}, but no path can hold a zero byte. Remove it.")
     if isinstance(value, str) and key in SOURCE_KEYS:
         return anchor_source(value, folder)
     if isinstance(value, str) and key in REPO_KEYS:
         return anchor_repo(value, folder)
-    if isinstance(value, str) and key == "data.clean":
+    if isinstance(value, str) and key in ("data.clean", "data.map"):
         return anchor_cleaner(value, folder)
     return value
 

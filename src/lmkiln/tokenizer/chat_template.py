@@ -1,149 +1,153 @@
-"""A tokenizer's chat template, and where the assistant's turns lie in what it writes.
+"""A tokenizer's chat template: prompts, examples and replies, each worked out in the confined process."""
 
-Each chat is rendered twice: as it is, and with a marker for each answer. What lies between the markers must stand in
-the real text too, letter for letter, and the rest is the assistant's. So a template needs no marks of its own, and may
-trim an answer or move the system message; one that does not add up is refused.
-"""
-
-import re
-import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
 
 from lmkiln.runtime.errors import KilnError
-from lmkiln.runtime.sandbox import OverLimit
-from lmkiln.tokenizer.definition import Definition, Json
-from lmkiln.tokenizer.jinja_sandbox import LIMITS, InvalidTemplate, Message, RefusedChat, render_chats
+from lmkiln.runtime.sandbox import OverLimit, confined, limited_memory
+from lmkiln.tokenizer.chat_preambles import WITHOUT_SYSTEM, with_defaults, with_preambles
+from lmkiln.tokenizer.chat_turns import Chat, Dialect, Inexact, Pieces, TurnFinder
+from lmkiln.tokenizer.jinja_sandbox import LIMITS, MOST_BYTES, InvalidTemplate, Message, RefusedChat
+from lmkiln.tokenizer.spellings import Spellings
 
-MARKER = f"answer{secrets.token_hex(12)}"
-QUESTION = {"role": "user", "content": "Hello"}
+T = TypeVar("T")
 WAY_OUT = "Set tokenizer.chat_template=chatml, or give that key a Jinja template of your own."
+MOST_KEPT = 4
 
 
-class Spellings:
-    def __init__(self, definition: Definition) -> None:
-        self._secret = secrets.token_hex(12)
-        # Special tokens reach the engines under names that no document can know.
-        self.stand_ins = {
-            token["content"]: token | {"content": f"~{self._secret}{token['id']}~"}
-            for token in definition.added_tokens
-            if token["special"]
-        }
-        self._hidden = re.compile(f"{self._secret}<([0-9a-f]+)>")
+class BadChat(KilnError):
+    """One chat that the template cannot take."""
 
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        """Matches any special token, the longest first."""
-        return re.compile("|".join(map(re.escape, sorted(self.stand_ins, key=len, reverse=True))) or "(?!)")
-
-    def with_stand_ins(self, template: str) -> str:
-        return self.pattern.sub(lambda found: self.stand_ins[found[0]]["content"], template)
-
-    def hide(self, text: str) -> str:
-        """So that the text can pass through a template, and afterwards be told from its wording."""
-        return self.pattern.sub(lambda found: f"{self._secret}<{found[0].encode().hex()}>", text)
-
-    def reveal(self, rendered: str) -> str:
-        return self._hidden.sub(lambda found: bytes.fromhex(found[1]).decode(), rendered)
+    row: int
 
 
 class ChatTemplate:
-    """In all that it returns, the special tokens that messages spell are hidden: see `Spellings`."""
+    """In the text that it returns, the special tokens that messages spell are hidden: see `Spellings`."""
 
-    def __init__(self, config: Json, spellings: Spellings) -> None:
-        source = config.get("chat_template")
-        if isinstance(source, list):
-            source = {each["name"]: each["template"] for each in source}.get("default")
-        if not source:
+    def __init__(self, config: dict[str, Any], spellings: Spellings) -> None:
+        if not (source := _source_in(config)):
             raise KilnError(f"The data is chats, but the tokenizer has no chat template.\n{WAY_OUT}")
         tokens = {role: token for role, token in config.items() if role.endswith("_token")}
-        self._source, self._variables = source, tokens | {"tools": None, "documents": None}
-        self._spellings = spellings
+        self._template = _Template(source, tokens | {"documents": None}, spellings)
+        self.has_default_system = WITHOUT_SYSTEM in source
         # One that is not valid is refused at once.
-        self._render([])
+        self._call(_Template.check)
 
-    def prompt(self, messages: Sequence[Message]) -> str:
+    def prompt(self, chat: Chat, without_system: bool = False) -> str:
         """The messages, and what asks for the next answer."""
-        return self._render([self._hidden(messages)], add_generation_prompt=True)[0]
+        return self._call(_Template.prompt, chat, without_system)
 
-    def pieces(self, chats: Sequence[Sequence[Message]]) -> list[list[str]]:
-        """Each whole chat. Every second piece, from the second on, is an answer with its end token."""
-        hidden, lead_in = list(map(self._hidden, chats)), self._lead_in
-        rendered = zip(chats, self._render(hidden), self._around_answers(hidden), strict=True)
-        return [self._cut(messages, whole, around, lead_in) for messages, whole, around in rendered]
+    def examples(self, chats: Sequence[Chat]) -> tuple[list[list[Pieces]], Counter[str]]:
+        """Each chat's examples; and how many chats needed each preamble and each switch, or were rewritten."""
+        examples, uses, cause = self._call(_Template.examples, chats)
+        if cause:
+            raise bad_chat(chats, len(examples), self._template.spellings.reveal(cause))
+        return examples, uses
 
-    def _cut(self, messages: Sequence[Message], whole: str, around: list[str], lead_in: str) -> list[str]:
-        (first, *gaps), ending = around, self._ending
-        pieces, rest = [first], 0
-        for gap in gaps:
-            pieces[-1] = pieces[-1].removesuffix(lead_in)
-            start = rest + len(pieces[-1])
-            rest = whole.find(ending, start) + len(ending)
-            pieces += [whole[start:rest], gap.removeprefix(ending)]
-            if not (gap.startswith(ending) and pieces[-2].endswith(ending)):
-                raise _inexact(f"it does not end each with {self.stop_token}", messages)
-        if "".join(pieces) != whole:
-            raise _inexact("what it writes around an answer depends on that answer", messages)
-        return pieces
+    def reply(self, written: str) -> Message:
+        return self._call(_Template.reply, written)
 
     @cached_property
-    def stop_token(self) -> str:
-        return self._ending.lstrip()
+    def stop_tokens(self) -> tuple[str, ...]:
+        """The first ends a plain answer."""
+        return self._call(_Template.stop_tokens)
 
-    @cached_property
-    def _ending(self) -> str:
-        """What follows an answer, up to and with the special token that ends it."""
-        if found := re.match(rf"\s*?(?:{self._spellings.pattern.pattern})", self._around_one_answer[1]):
-            return found[0]
-        raise KilnError(
-            f"The chat template ends an answer with {self._around_one_answer[1][:40]!r}, and not with a special "
-            f"token, so a model could not learn to stop.\nIf that is one, add it to tokenizer.special_tokens. {WAY_OUT}"
-        )
-
-    @cached_property
-    def _lead_in(self) -> str:
-        """What the model must write itself between the generation prompt and an answer, such as a space."""
-        prompt, before = self.prompt([QUESTION]), self._around_one_answer[0]
-        if not before.startswith(prompt):
-            raise _inexact(f"it asks for one with {prompt[-40:]!r}, but begins one with {before[-40:]!r}")
-        return before.removeprefix(prompt)
-
-    @cached_property
-    def _around_one_answer(self) -> list[str]:
-        return self._around_answers([[QUESTION, {"role": "assistant"}]])[0]
-
-    def _around_answers(self, chats: Sequence[Sequence[Message]]) -> list[list[str]]:
-        marked = [
-            [each | {"content": MARKER} if each["role"] == "assistant" else each for each in chat] for chat in chats
-        ]
-        around = [text.split(MARKER) for text in self._render(marked)]
-        for messages, gaps in zip(chats, around, strict=True):
-            if len(gaps) - 1 != sum(each["role"] == "assistant" for each in messages):
-                raise _inexact("it leaves one out, repeats it or rewrites it")
-        return around
-
-    def _hidden(self, messages: Sequence[Message]) -> list[Message]:
-        return [each | {"content": self._spellings.hide(each["content"])} for each in messages]
-
-    def _render(self, chats: Sequence[Sequence[Message]], add_generation_prompt: bool = False) -> list[str]:
+    def _call(self, method: Callable[..., T], *arguments: Any) -> T:
         try:
-            return render_chats(self._source, self._variables | {"add_generation_prompt": add_generation_prompt}, chats)
+            return confined(_limited, method, self._template, *arguments)
         except InvalidTemplate as error:
-            raise KilnError(f"The chat template is not valid Jinja: {error}\n{WAY_OUT}") from None
+            problem = f"The chat template is not valid Jinja: {error}"
         except RefusedChat as error:
-            chat, cause = self._spellings.reveal(_describe(chats[error.args[0]])), error.args[1]
-            raise KilnError(f"The chat template refuses {chat}: {cause}\nChange the chat. Or: {WAY_OUT}") from None
+            problem = f"The chat template refuses the chat: {self._template.spellings.reveal(str(error))}"
+        except Inexact as error:
+            problem = f"The chat template cannot be used: {error}."
         except OverLimit:
-            raise KilnError(f"The chat template is refused: it went past its limits, {LIMITS}.\n{WAY_OUT}") from None
+            problem = f"The chat template is refused: it went past its limits, {LIMITS}."
         except ChildProcessError as error:
-            raise KilnError(f"The chat template is refused: {error}.\n{WAY_OUT}") from None
+            problem = f"The chat template is refused: {error}."
+        raise KilnError(f"{problem}\n{WAY_OUT}")
 
 
-def _inexact(cause: str, messages: Sequence[Message] = ()) -> KilnError:
-    where = f" in {_describe(messages)}" if messages else ""
-    return KilnError(f"With this chat template, the answers cannot be found exactly{where}: {cause}.\n{WAY_OUT}")
+def bad_chat(chats: Sequence[Chat], row: int, cause: str) -> BadChat:
+    question = next((each["content"] for each in chats[row].messages if each["role"] == "user"), "")
+    error = BadChat(
+        f"The chat template cannot take the chat that asks {question[:80]!r}: {cause.rstrip('.')}.\n"
+        f"Change the chat, or leave it out with data.map. Or: {WAY_OUT}"
+    )
+    error.row = row
+    return error
 
 
-def _describe(messages: Sequence[Message]) -> str:
-    question = next((each["content"] for each in messages if each["role"] == "user"), "")
-    return f"the chat that asks {question[:80]!r}"
+def ship_template(folder: Path, uses: Mapping[str, int], system: str | None) -> None:
+    """Makes an exported tokenizer's template write, for any caller, the prompts that training saw."""
+    import json
+
+    from lmkiln.tokenizer.definition import CHAT_TEMPLATE_FILE, CONFIG_FILE, read_json
+
+    config = read_json(folder / CONFIG_FILE)
+    switches = [thinking for thinking in (None, False, True) if f"thinking {thinking}" in uses]
+    source = _source_in(config)
+    shipped = with_defaults(with_preambles(source, uses), system, switches[0] if len(switches) == 1 else None)
+    if shipped != source:
+        (folder / CONFIG_FILE).write_text(json.dumps(config | {"chat_template": shipped}, indent=2) + "\n")
+        if (folder / CHAT_TEMPLATE_FILE).exists():
+            (folder / CHAT_TEMPLATE_FILE).write_text(shipped, "utf-8")
+
+
+def _source_in(config: Mapping[str, Any]) -> str:
+    source = config.get("chat_template") or ""
+    return source if isinstance(source, str) else {each["name"]: each["template"] for each in source}.get("default", "")
+
+
+class _Template:
+    """Travels to the confined process with each call. What probing finds out stays there."""
+
+    def __init__(self, source: str, variables: dict[str, Any], spellings: Spellings) -> None:
+        self.source, self.variables, self.spellings = source, variables, spellings
+
+    def check(self) -> None:
+        self._dialect()
+
+    def prompt(self, chat: Chat, without_system: bool) -> str:
+        dialect = self._dialect()
+        return dialect.renderer(chat, **{WITHOUT_SYSTEM: without_system})(dialect.adapted(chat.messages), True, None)
+
+    def examples(self, chats: Sequence[Chat]) -> tuple[list[list[Pieces]], Counter[str], str]:
+        """Up to the first chat that fails, with the cause."""
+        finder, examples, uses = self._finder(), [], Counter[str]()
+        try:
+            for chat in chats:
+                examples.append(finder.examples(chat, uses))
+        except (RefusedChat, Inexact) as error:
+            return examples, uses, str(error) or "it gives no reason"
+        return examples, uses, ""
+
+    def reply(self, written: str) -> Message:
+        return self._finder().reply(written)
+
+    def stop_tokens(self) -> tuple[str, ...]:
+        return self._finder().stop_tokens
+
+    def _dialect(self) -> Dialect:
+        return self._kept("dialect", lambda: Dialect(self.source, self.variables, self.spellings))
+
+    def _finder(self) -> TurnFinder:
+        return self._kept("finder", lambda: TurnFinder(self._dialect()))
+
+    def _kept(self, kind: str, make: Callable[[], T]) -> T:
+        if (key := (kind, self.source, self.spellings.secret)) not in _probed:
+            if len(_probed) >= 2 * MOST_KEPT:
+                _probed.clear()
+            _probed[key] = make()
+        return _probed[key]
+
+
+_probed: dict[tuple[str, str, str], Any] = {}
+
+
+def _limited(method: Callable[..., T], *arguments: Any) -> T:
+    with limited_memory(MOST_BYTES):
+        return method(*arguments)

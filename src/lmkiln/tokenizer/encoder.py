@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from lmkiln.store.checksums import read_checksum
-from lmkiln.tokenizer.chat_template import Spellings
 from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE, Definition, Json
 from lmkiln.tokenizer.fast_engine import FastEngine, is_supported, shared_sweep
 from lmkiln.tokenizer.ragged import Marked, Rows, lengths_to_offsets, replace_rows, second_pieces, string_buffers
 from lmkiln.tokenizer.special_tokens import add_tokens
+from lmkiln.tokenizer.spellings import Spellings
 
 if TYPE_CHECKING:
     from lmkiln.tokenizer.chat_template import ChatTemplate
@@ -97,7 +97,7 @@ class Encoder:
         self.special_ids = definition.special_ids
         self.unknown_id = definition.unknown_id
         self.start_id = next(iter(definition.frame()[0]), None)
-        self.spellings = Spellings(definition)
+        self.spellings = Spellings(definition.added_tokens)
 
     @property
     def end_token(self) -> str:

@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lmkiln.runtime.sandbox import OverLimit, confined, limit_time, limited_memory
+from lmkiln.runtime.sandbox import OverLimit, limit_time
 
 # Some templates write the date into the system message. The same data must give the same tokens on any day.
 TODAY = datetime(2025, 1, 1)
@@ -24,7 +24,7 @@ LIMITS = (
     f"{MOST_SECONDS} s for a chat, {MOST_BYTES // 10**9} GB of memory, and {MOST_WORDING:,} characters beyond "
     f"{MOST_GROWTH} times the chat's own"
 )
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 class InvalidTemplate(Exception):
@@ -32,7 +32,7 @@ class InvalidTemplate(Exception):
 
 
 class RefusedChat(Exception):
-    """Its arguments are the chat's number and the template's words."""
+    """In the template's own words."""
 
 
 class _GenerationMarks(Extension):
@@ -45,30 +45,23 @@ class _GenerationMarks(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def render_chats(source: str, variables: dict[str, Any], chats: Sequence[Sequence[Message]]) -> list[str]:
-    """Raises one of the errors above, or OverLimit."""
-    return confined(_render_chats, source, variables, chats)
+def render_chat(source: str, variables: dict[str, Any], messages: Sequence[Message]) -> str:
+    """Only for a confined process. Raises one of the errors above, or OverLimit."""
+    # Compiling runs a template too, as far as it is constant.
+    limit_time(MOST_SECONDS)
+    template = _compile(source)
+    try:
+        text = template.render(variables, messages=messages)
+    except MemoryError:
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RefusedChat(str(error)[:MOST_WORDING]) from None
+    if len(text) > MOST_WORDING and len(text) > MOST_WORDING + MOST_GROWTH * len(str([messages, variables])):
+        raise OverLimit
+    return text
 
 
-def _render_chats(source: str, variables: dict[str, Any], chats: Sequence[Sequence[Message]]) -> list[str]:
-    with limited_memory(MOST_BYTES):
-        # Compiling runs a template too, as far as it is constant.
-        limit_time(MOST_SECONDS)
-        template, texts = _compile(source), []
-        for number, messages in enumerate(chats):
-            limit_time(MOST_SECONDS)
-            try:
-                texts.append(template.render(variables, messages=messages))
-            except MemoryError:
-                raise
-            except Exception as error:  # A template is a program, and can fail in any way.
-                raise RefusedChat(number, str(error)[:MOST_WORDING]) from None
-            if len(texts[-1]) > MOST_WORDING and len(texts[-1]) > MOST_WORDING + MOST_GROWTH * len(str(messages)):
-                raise OverLimit
-        return texts
-
-
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=32)
 def _compile(source: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols]

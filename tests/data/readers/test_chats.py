@@ -79,14 +79,15 @@ def test_a_message_may_have_text_parts_other_keys_and_a_role_in_any_case(tmp_pat
         ([ASK], "no assistant's turn"),
         ([], "no assistant's turn"),
         (None, "messages are missing"),
-        ("hello", "not a list of messages"),
+        ("hello", "messages is 'hello', which is not JSON"),
         (["hello"], "message 1 .* has no role"),
-        ([{"from": "human", "value": "Hi"}], "has no role"),
-        ([ASK, ANSWER | {"role": "bot"}], "message 2 has the role 'bot'"),
+        ([ASK, ANSWER | {"role": "bot"}], "message 2 of messages has the role 'bot'"),
         ([ASK, ANSWER | {"content": None}], "content of message 2"),
         ([ASK | {"content": [{"type": "image"}]}, ANSWER], "content of message 1"),
-        ([ASK, ANSWER | {"tool_calls": [{"name": "f"}]}], "has tool_calls"),
-        ([ASK, ANSWER | {"weight": 0}], "message 2 has weight '0'"),
+        ([ASK, ANSWER | {"tool_calls": [{"arguments": {}}]}], "names no function"),
+        ([ASK, ANSWER | {"tool_calls": [{"name": "f", "arguments": "{'a"}]}], "arguments .* not JSON"),
+        ([ASK, {"from": "function_call", "value": "f(1)"}], "the call in message 2 .* not JSON"),
+        ([ASK, ANSWER | {"weight": 0.5}], "message 2 of messages has weight '0.5'"),
         ([ASK, ANSWER | {"content": "\ud83d"}], "surrogate"),
     ],
 )
@@ -106,4 +107,4 @@ def test_what_lies_beside_a_chat_is_honoured_or_listed(tmp_path, key):
     (path := tmp_path / "a.jsonl").write_text(lines([row]))
     chats, report = read_rows(path)
     assert chats == [CHATS[1][:3]]
-    assert f"not used: prompt, tools, label, id, {key}.train, {key}.name." in report
+    assert f"not used: id, {key}.train, {key}.name, prompt." in report

@@ -185,7 +185,7 @@ def test_real_archives_of_the_same_texts_agree(read, shared_data):
     assert others == [first, first]
 
 
-PINNED = {2: "73afb08015d6772d"}
+PINNED = {3: "73afb08015d6772d"}
 AWKWARD = {
     **FILES,
     "b.md": "\ufeff one\r\n\r\ntwo<|end|>\rthree\n".encode("utf-16-le"),

@@ -34,19 +34,15 @@ def read_rows(read, tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"conversations": SHAREGPT, "system": "Be brief."}, "ShareGPT"),
-        ({"conversations": SHAREGPT, "tools": '[{"name": "a b"}]'}, "ShareGPT"),
-        ({"prompt": "Name a river.", "completion": "Nile"}, "prompts and their answers"),
-        ({"question": "Six times seven?", "answer": 42}, "prompts and their answers"),
         ({"text": "Name a river.", "response": "Nile"}, "texts and their answers"),
-        ({"prompt": [ASK], "completion": [ANSWER]}, "prompts and their answers"),
-        ({"chosen": "Nile", "rejected": "No idea at all."}, "pairs"),
-        ({"messages": [ASK, ANSWER], "chosen": ANSWER, "rejected": BAD}, "pairs"),
-        ({"messages": [ASK, ANSWER], "label": False}, "label 'False'"),
+        ({"chosen": "Nile", "rejected": "Etna"}, "no prompt, nor a common start"),
+        ({"chosen": [ASK, ANSWER], "rejected": [ASK | {"content": "Hi"}, BAD]}, "different prompts, from message 1"),
+        ({"messages": [ASK, ANSWER], "label": "rivers"}, "label 'rivers'"),
         ({"messages": [ASK, ANSWER], "weight": 0.5}, "weight '0.5'"),
-        ({"messages": [ASK, ANSWER | {"train": False}]}, "message 2 has train 'False'"),
-        ({"messages": [ASK, ANSWER | {"loss_weight": 0}]}, "message 2 has loss_weight '0'"),
-        ({"messages": [ASK, ANSWER], "tools": [{"name": "f"}]}, "tools .* belongs to the prompt"),
+        ({"messages": [ASK, ANSWER], "tools": [{"about": "f"}]}, "a tool in tools .* has no name"),
+        ({"messages": ASK}, "no assistant's turn"),
+        ({**QUESTION, "choices": ["Etna", "Nile"]}, "choices .* belongs to the prompt"),
+        ({**QUESTION, "solution": "Look at a map."}, "both answer and solution"),
         ({"messages": [ASK, ANSWER], "history": [["Hi", "Hello"]]}, "history .* belongs to the prompt"),
         ({"messages": [ANSWER], "prompt": "Name a river."}, "prompt .* belongs to the prompt"),
     ],
@@ -65,10 +61,9 @@ def test_a_known_shape_stops_with_its_place_and_cause(read_rows, suffix, row, ca
         ({"prompt": "Name a river.", "chosen": "Nile", "rejected": "No idea at all."}, "Name a river. Nile"),
     ],
 )
-@pytest.mark.parametrize("misspelt", [None, "txt"])
-def test_following_the_hint_learns_the_answer_to_the_whole_prompt(read_rows, prepare, row, example, misspelt):
+def test_following_the_hint_learns_the_answer_to_the_whole_prompt(read_rows, prepare, row, example):
     with pytest.raises(KilnError) as error:
-        read_rows([row], text=misspelt)
+        read_rows([row], text="txt")
     settings = shlex.split(str(error.value).rpartition(", set ")[2].removesuffix("."))
     overrides = split_arguments(["text", *settings])[1]
     assert prepare([row], overrides | {"data.holdout.fraction": 1e-9}).texts() == [example]
@@ -96,8 +91,7 @@ def test_rejected_answers_cannot_be_named_as_the_text(read_rows):
 
 
 def test_one_sharegpt_chat_is_no_table_of_its_turns(read):
-    with pytest.raises(KilnError, match="ShareGPT"):
-        read("a.json", json.dumps({"conversations": SHAREGPT}, indent=1))
+    assert read("a.json", json.dumps({"conversations": SHAREGPT}, indent=1)).texts == ["Name a river.\nThe Nile."]
 
 
 def test_any_text_that_follows_a_question_is_an_answer(read_rows):
@@ -151,23 +145,7 @@ def test_every_unused_key_is_listed_however_late_it_comes(read_rows, shrink, suf
     assert sorted(result.counts["unused"]) == ["meta.by", "meta.year", "note"]
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("glaive_toolcall_en_demo.json", "record 1: .*ShareGPT"),
-        ("dpo_en_demo.json", "record 1: .*pairs"),
-        ("kto_en_demo.json", "record 5: .*label 'False'"),
-        ("harmless-base-test.jsonl.gz", "line 1: .*pairs"),
-    ],
-)
-def test_real_exports_are_not_misread(read, shared_data, name, cause):
-    with pytest.raises(KilnError, match=cause):
-        read(shared_data / "chats" / name)
-
-
-def test_the_good_answers_of_real_exports_can_be_read(read, shared_data):
-    marked, pairs = shared_data / "chats/kto_en_demo.json", shared_data / "chats/harmless-base-test.jsonl.gz"
-    good = [row["messages"] for row in json.loads(marked.read_bytes()) if row["label"]]
-    assert read(marked, on_error="skip").texts == ["\n".join(turn["content"] for turn in chat) for chat in good]
+def test_the_chosen_strings_of_a_real_export_can_be_read_as_text(read, shared_data):
+    pairs = shared_data / "chats/harmless-base-test.jsonl.gz"
     lines = gzip.decompress(pairs.read_bytes()).splitlines()
     assert read(pairs, text="chosen").texts == [json.loads(line)["chosen"] for line in lines]

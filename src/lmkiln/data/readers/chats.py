@@ -1,113 +1,168 @@
-"""A column of chats: in each cell a list of messages, or the JSON of one."""
+"""From the cells of a table to a column of chats: each row by its format, and then what lies beside its messages."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from lmkiln.data.chats import chats_from
-from lmkiln.data.readers.columns import mostly, plain
+from lmkiln.data.chats import Entry, column_of, entries_of
 from lmkiln.data.readers.interface import SURROGATES, Fault
-from lmkiln.data.readers.row_formats import MARKS, SYSTEM, is_filled, key_of, marks_as_usual
-from lmkiln.runtime.formatting import excerpt
-
-ROLES = ("system", "user", "assistant")
-# Without what these hold, a chat would teach something else than its author meant.
-UNSUPPORTED_KEYS = (
-    *("tool_calls", "function_call", "tools", "images", "train_detail"),
-    *("reasoning_content", "reasoning", "thinking"),
+from lmkiln.data.readers.messages import (
+    MARKS,
+    BadRow,
+    Unused,
+    holds_messages,
+    is_filled,
+    linked,
+    read_mark,
+    read_messages,
+    read_tools,
+    unsupported,
 )
-UNSUPPORTED = "chats with tools, reasoning or other parts that are not supported"
-NO_ANSWER = Fault("chats without an answer", "the chat has no assistant's turn, so there is nothing to learn from it")
-Turns = list[tuple[str, str]]
+from lmkiln.data.readers.row_formats import (
+    CHOSEN,
+    REJECTED,
+    SYSTEM,
+    TOOLS,
+    Messages,
+    Row,
+    RowFormat,
+    as_context,
+    key_of,
+    shared_length,
+)
+from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import excerpt
+from lmkiln.tokenizer.chat_turns import Chat
+
+LABELS = ("label", "kto_tag")
 
 
-def are_lists(cells: Sequence[Any]) -> bool:
-    return mostly([isinstance(cell, list) for cell in cells if cell is not None])
+@dataclass(frozen=True)
+class ChatColumns:
+    chats: pa.Array
+    rejected: pa.Array | None
+    labels: pa.Array
+    """Null where a row has none."""
 
 
 def read_chats(
-    cells: Sequence[Any], beside: Mapping[str, Sequence[Any]], faults: dict[int, Fault], unused: dict[str, None]
-) -> pa.Array:
-    """`beside` has the columns that belong to the prompt. A faulty chat is left empty. Adds to the `unused` keys."""
-    chats = [_read_chat(cell, unused) for cell in cells]
-    for name, values in beside.items():
-        chats = [_with_prompt(chat, name, value) for chat, value in zip(chats, values, strict=True)]
-    faults.update({index: chat for index, chat in enumerate(chats) if isinstance(chat, Fault)})
-    sound = [[] if isinstance(chat, Fault) else chat for chat in chats]
-    roles, contents = (pa.array([turn[part] for chat in sound for turn in chat], pa.large_string()) for part in (0, 1))
-    return chats_from(roles, contents, np.fromiter(map(len, sound), np.int64))
+    format: RowFormat, cells: Mapping[str, Sequence[Any]], marked: bool, faults: dict[int, Fault], unused: Unused
+) -> ChatColumns:
+    """A faulty chat is left empty. If the corpus is `marked`, a label is about a chat's last answer alone."""
+    sides: list[list[list[Entry]]] = [[], []] if format.rejected else [[]]
+    labels: list[bool | None] = []
+    for index, row in enumerate(_rows(cells)):
+        try:
+            chats, label = _read_row(format, Row(row, unused), marked)
+            found = list(map(entries_of, chats))
+        except BadRow as error:
+            faults[index], found, label = error.fault, [[], []], None
+        except (RecursionError, TypeError) as error:
+            faults[index], found, label = BadRow(f"it holds what JSON cannot ({error})").fault, [[], []], None
+        labels.append(label)
+        for side, entries in zip(sides, found, strict=False):
+            side.append(entries)
+    chosen, *rejected = (_column(side, faults) for side in sides)
+    return ChatColumns(chosen, rejected[0] if rejected else None, pa.array(labels, pa.bool_()))
 
 
-def marked_answer(key: str, value: object, owner: str = "the row") -> Fault:
-    cause = f"{owner} has {key} {excerpt(value)}, so its answer is not to be learned as the others are"
-    return Fault("answers that are marked as bad, or weighted", cause, f"Remove {key} if it means something else")
+def _rows(cells: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    """Columns such as chosen.value go back into their object."""
+    paths = [(key_of(name), name.split(".")[1:]) for name in cells]
+    for values in zip(*cells.values(), strict=True):
+        row: dict[str, Any] = {}
+        for (key, inner), value in zip(paths, values, strict=True):
+            # NaN is how pandas fills a gap.
+            if value is None or value != value:
+                continue
+            holder = row
+            for name in inner:
+                if not isinstance(holder.get(key), dict):
+                    holder[key] = {}
+                holder, key = holder[key], name
+            holder[key] = value
+        yield row
 
 
-def _read_chat(cell: Any, unused: dict[str, None]) -> Turns | Fault:
-    try:
-        messages = json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
-        return _unknown_shape(f"{excerpt(cell)} is not a list of messages in JSON")
-    if not isinstance(messages, list):
-        return _unknown_shape("the messages are missing" if cell is None else f"{excerpt(cell)} is not a list")
-    turns = []
-    for number, message in enumerate(messages, 1):
-        if isinstance(turn := _read_message(number, message), Fault):
-            return turn
-        turns.append(turn)
-        if len(message) > 2:
-            unused.update((str(key), None) for key in message if key not in ("role", "content"))
-    return turns if any(role == "assistant" for role, _ in turns) else NO_ANSWER
+def _read_row(format: RowFormat, row: Row, marked: bool) -> tuple[list[Chat], bool | None]:
+    assert format.read
+    chats, tools, label = format.read(row), None, None
+    if not all(any(message["role"] == "assistant" for message in chat) for chat in chats):
+        cause = "the chat has no assistant's turn, so there is nothing to learn from it"
+        raise BadRow(cause, "Repair it", "chats without an answer")
+    if row.cells:
+        chats, tools, label = _with_the_rest(row, chats)
+    chats = list(map(linked, chats))
+    if len(chats) == 2:
+        chats = _as_pair(chats[0], chats[1], label)
+    elif marked:
+        last = max(number for number, message in enumerate(chats[0]) if message["role"] == "assistant")
+        chats = [[*map(as_context, chats[0][:last]), chats[0][last]]]
+    return [Chat(messages, tools) for messages in chats], label if len(chats) == 1 else None
 
 
-def _read_message(number: int, message: Any) -> tuple[str, str] | Fault:
-    if not isinstance(message, dict) or "role" not in message:
-        if isinstance(message, dict) and "from" in message:
-            return _unknown_shape(f"message {number} has no role: ShareGPT's from and value are not supported")
-        return _unknown_shape(f"message {number} is {excerpt(message)}, which has no role")
-    if (role := plain(str(message["role"]))) not in ROLES:
-        return _unknown_shape(f"message {number} has the role {excerpt(message['role'])}")
-    content = message.get("content")
-    holders = [message] if len(message) > 2 else []
-    if isinstance(content, list) and all(isinstance(part, dict) and type(part.get("text")) is str for part in content):
-        holders, content = [*holders, *content], "".join(part["text"] for part in content)
-    for key, value in ((plain(str(key)), value) for holder in holders for key, value in holder.items()):
-        if key in UNSUPPORTED_KEYS and value and is_filled(value):
-            return Fault(UNSUPPORTED, f"message {number} has {key}, which is not supported", "Remove that")
-        # No other turn is learned, whatever its mark.
-        if role == "assistant" and key in MARKS and not marks_as_usual(value):
-            return marked_answer(key, value, f"message {number}")
-    if not isinstance(content, str):
-        return _unknown_shape(f"the content of message {number} is {excerpt(content)}, and not text")
-    return (role, content) if _is_unicode(content) else SURROGATES
+def _with_the_rest(row: Row, chats: list[Messages]) -> tuple[list[Messages], list[Any] | None, bool | None]:
+    """The chats, their tools and their label."""
+    if all(chat[0]["role"] != "system" for chat in chats) and (system := row.text(*row.take(SYSTEM))):
+        chats = [[{"role": "system", "content": system}, *chat] for chat in chats]
+    key, listed = row.take(TOOLS)
+    tools = None if listed is None else read_tools(listed, key)
+    marks = {key: read_mark(key, row.cells.pop(key), "the row") for key in MARKS if key in row.cells}
+    if any(truth is False for key, truth in marks.items() if key not in LABELS):
+        chats = [list(map(as_context, chat)) for chat in chats]
+    for key, value in row.cells.items():
+        if is_filled(value):
+            _require_among(chats[0], key, value)
+            row.unused[key] = None
+    return chats, tools, next((marks[key] for key in LABELS if marks.get(key) is not None), None)
 
 
-def _with_prompt(chat: Turns | Fault, name: str, value: Any) -> Turns | Fault:
+def _require_among(messages: Messages, key: str, value: Any) -> None:
     """Exports often repeat a part of the chat beside it. Anything else there would be missing from the prompt."""
-    if isinstance(chat, Fault) or not is_filled(value):
-        return chat
-    if key_of(name) in SYSTEM and isinstance(value, str) and chat[0][0] != "system":
-        return [("system", value), *chat] if _is_unicode(value) else SURROGATES
-    said = _letters("".join(content for _, content in chat))
-    parts = value if isinstance(value, list) else [value]
-    texts = (part.get("content") if isinstance(part, dict) else part for part in parts)
-    if all(isinstance(text, str) and _letters(text) in said for text in texts):
-        return chat
-    cause = f"{name} holds {excerpt(value)}, which belongs to the prompt but is not among the messages"
-    return Fault(UNSUPPORTED, cause, "Write it into the messages")
+    if key in (*CHOSEN, *REJECTED):
+        cause = f"the row has {key}, but the file's first rows are no pairs of a chosen and a rejected answer"
+        raise unsupported(cause, "Give every row both, or none")
+    texts = value if isinstance(value, list) else [value]
+    with suppress(BadRow):
+        texts = [each["content"] for each in read_messages(value, key, {})] if holds_messages(value) else texts
+    said = _letters("".join(message["content"] for message in messages))
+    if not all(isinstance(text, str) and _letters(text) in said for text in texts):
+        cause = f"{key} holds {excerpt(value)}, which belongs to the prompt but is not among the messages"
+        raise unsupported(cause, "Write it into them with data.map")
+
+
+def _as_pair(chosen: Messages, rejected: Messages, label: bool | None) -> list[Messages]:
+    if label is False:
+        raise unsupported("the row is a pair, and yet its label is false", "Remove the label with data.map")
+    shared = shared_length(chosen, rejected)
+    if chosen != rejected and not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
+        cause = f"the chosen and the rejected chat have different prompts, from message {shared + 1} on"
+        raise BadRow(cause, "Repair it", "pairs without a common prompt")
+    return [[*map(as_context, chat[:shared]), *chat[shared:]] for chat in (chosen, rejected)]
+
+
+def _column(chats: list[list[Entry]], faults: dict[int, Fault]) -> pa.Array:
+    with suppress(UnicodeError):
+        return column_of(chats)
+    for index, chat in enumerate(chats):
+        if any(text.encode(errors="replace").decode() != text for _, text in chat):
+            faults[index], chats[index] = SURROGATES, []
+    return column_of(chats)
 
 
 def _letters(text: str) -> str:
     return "".join(text.casefold().split())
 
 
-def _is_unicode(text: str) -> bool:
-    return text.isascii() or text.encode(errors="replace").decode() == text
-
-
-def _unknown_shape(cause: str) -> Fault:
-    way_out = f'Write each message as {{"role": "{"|".join(ROLES)}", "content": "..."}}'
-    return Fault("chats of an unknown shape", cause, way_out)
+def chat_to_answer(messages: Any, tools: Any = None) -> Chat:
+    """From a caller's messages and tools, in any spelling that a file may have."""
+    try:
+        chat = Chat(linked(read_messages(messages, "messages", {})), read_tools(tools, "tools") if tools else None)
+    except BadRow as error:
+        raise KilnError(f"The chat cannot be read: {error.fault.cause}.") from None
+    if not chat.messages or chat.messages[-1]["role"] not in ("user", "tool"):
+        raise KilnError("The chat has nothing to answer. End it with the user's message or a tool's result.")
+    return chat

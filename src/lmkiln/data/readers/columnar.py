@@ -11,7 +11,7 @@ from lmkiln.data.readers.columns import SAMPLE_ROWS, Sample, Table, plain
 from lmkiln.data.readers.interface import BATCH_BYTES, BrokenFile, Entry, Request, Rows
 from lmkiln.data.readers.records import MOST_ROWS
 from lmkiln.data.readers.row_formats import CHATS
-from lmkiln.data.readers.tables import Selection
+from lmkiln.data.readers.tables import Selection, WholeRows, select_columns
 from lmkiln.runtime.errors import KilnError, first_line
 
 # Rows may be whole books, and their size is not known before they are read.
@@ -24,8 +24,8 @@ def read_parquet(entry: Entry, request: Request) -> Iterator[Rows]:
         if not file.metadata.num_rows:
             request.report.passed_over("files without records", entry.name)
             return
-        table = _table(entry, file.schema_arrow, lambda: _sample(file.iter_batches(FIRST_ROWS)))
-        selection = Selection(entry, "Parquet", table, request)
+        table = _table(entry, request, file.schema_arrow, lambda: _sample(file.iter_batches(FIRST_ROWS)))
+        selection = select_columns(entry, "Parquet", table, request)
         groups = range(file.num_row_groups)[entry.span.start : entry.span.stop]
         first_row = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
         yield from _rows(entry, _parquet_batches(file, groups, selection.names), first_row, selection)
@@ -37,7 +37,9 @@ def read_arrow(entry: Entry, request: Request) -> Iterator[Rows]:
         if (first := next(batches, None)) is None:
             request.report.passed_over("files without records", entry.name)
             return
-        selection = Selection(entry, "Arrow", _table(entry, first.schema, lambda: _sample([first])), request)
+        selection = select_columns(
+            entry, "Arrow", _table(entry, request, first.schema, lambda: _sample([first])), request
+        )
         yield from _rows(entry, chain([first], batches), 0, selection)
 
 
@@ -72,7 +74,8 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def _rows(entry: Entry, batches: Iterable[pa.RecordBatch], row: int, selection: Selection) -> Iterator[Rows]:
     for batch in batches:
-        table = _flat(pa.Table.from_batches([batch])).select(names := selection.names)
+        table = pa.Table.from_batches([batch])
+        table = (table if isinstance(selection, WholeRows) else _flat(table)).select(names := selection.names)
         for part in table.to_batches(2 * _rows_in_a_batch(table.nbytes / len(table))):
             cells = dict(zip(names, part.columns, strict=True))
             yield selection.rows_of_arrays(cells, entry.numbered("row", range(row, row + len(part))))
@@ -83,8 +86,8 @@ def _rows_in_a_batch(row_bytes: float) -> int:
     return max(1, min(MOST_ROWS, int(BATCH_BYTES / (row_bytes + 1))))
 
 
-def _table(entry: Entry, schema: pa.Schema, sample: Callable[[], Sample]) -> Table:
-    flat = _flat(schema.empty_table()).schema
+def _table(entry: Entry, request: Request, schema: pa.Schema, sample: Callable[[], Sample]) -> Table:
+    flat = schema if request.map else _flat(schema.empty_table()).schema
     lists = [field for field in flat if isinstance(field.type, pa.ListType | pa.LargeListType)]
     chats = {each.name for each in lists if pa.types.is_struct(each.type.value_type) or plain(each.name) in CHATS}
     return Table(entry.name, "row 1", flat.names, sample, chats.__contains__)

@@ -15,7 +15,7 @@ from lmkiln.data.readers.row_formats import (
     Match,
     columns_under,
     key_of,
-    matching_shapes,
+    matching_formats,
 )
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import listed
@@ -27,7 +27,6 @@ FIGURES = re.compile(r"[\s$€£%+\-.,:/'(]*\d[\d\s$€£%+\-.,:/'()eETZ]*")
 # What ids, file names and addresses have, and words do not.
 NO_WORD = re.compile(r"[\d/_@]")
 SPELLED_LIST = re.compile(r"\s*\[\s*\{")
-AS_MESSAGES = 'Write each row as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}'
 Sample = Mapping[str, Sequence[object]]
 
 
@@ -44,7 +43,16 @@ class Table:
     """Whether the column of this name holds lists that may be chats."""
 
     def holds_chats(self, name: str) -> bool:
-        return self.holds_lists(name) or (plain(name) in CHATS and _spell_lists(self.sample().get(name, ())))
+        """Under a chat's key one is enough, so that broken rows are reported as such."""
+        if self.holds_lists(name):
+            return True
+        if plain(name) in CHATS:
+            return any(isinstance(cell, list) or _spell_lists([cell]) for cell in self.sample().get(name, ()))
+        return key_of(name) in CHATS and any(plain(other) == f"{key_of(name)}.role" for other in self.names)
+
+
+def are_lists(cells: Sequence[object]) -> bool:
+    return mostly([isinstance(cell, list) for cell in cells if cell is not None])
 
 
 def find_column(wanted: str, names: Sequence[str], file: str, way_out: str) -> str:
@@ -57,9 +65,13 @@ def find_column(wanted: str, names: Sequence[str], file: str, way_out: str) -> s
     return matches[0]
 
 
-def find_shape(table: Table) -> Match | None:
-    matches = matching_shapes(table.names)
-    return next((match for match in matches if not match.shape.is_chat or table.holds_chats(match.answer)), None)
+def find_format(table: Table) -> Match | None:
+    matches = matching_formats(table.names)
+    return next((match for match in matches if not match.format.is_chat or table.holds_chats(match.answer)), None)
+
+
+def reads_as_chats(match: Match, request: Request) -> bool:
+    return match.format.is_chat or bool(match.format.read and not (request.has_template or request.reading.text))
 
 
 def find_text_column(table: Table, match: Match | None, request: Request) -> str:
@@ -71,12 +83,12 @@ def find_text_column(table: Table, match: Match | None, request: Request) -> str
             raise KilnError(f"{table.file}, {table.first_row}: {cause}.\n{_way_to_answers(table, match)}")
         is_there = plain(named) in map(plain, names)
         return find_column(named, names, table.file, "" if is_there else _way_to_text(table, match, asked))
-    if "text" in map(plain, names) and (not match or match.shape.yields_to_text):
+    if "text" in map(plain, names) and (not match or match.format.yields_to_text):
         return find_column("text", names, table.file, "")
     if match and plain(match.answer) not in asked:
-        if match.shape.is_chat or asked & set(map(plain, _prompt_columns(table, match))):
+        if reads_as_chats(match, request) or asked & set(map(plain, _prompt_columns(table, match))):
             return find_column(match.answer, names, table.file, "")
-        cause = f"the rows are {match.shape.name}, and not plain text. Its columns are {listed(names, 50)}"
+        cause = f"the rows are {match.format.name}, and not plain text. Its columns are {listed(names, 50)}"
         raise KilnError(f"{table.file}, {table.first_row}: {cause}.\n{_way_to_answers(table, match)}")
     candidates = list(names) if len(names) == 1 else _text_columns(table.sample(), asked)
     if len(candidates) == 1 and key_of(candidates[0]) not in REJECTED and _is_flat(table.sample(), candidates[0]):
@@ -112,7 +124,7 @@ def _way_to_text(table: Table, match: Match | None, asked: set[str]) -> str:
 
 
 def _way_to_answers(table: Table, match: Match) -> str:
-    if match.shape.is_chat:
+    if match.format.is_chat:
         return f"Leave data.text out, to read the chats in {match.answer}."
     sample, prompt = table.sample(), _prompt_columns(table, match)
     setting = f"To learn the answers in {key_of(match.answer)}, set {shlex.quote(f'data.text={match.answer}')}"
@@ -120,7 +132,7 @@ def _way_to_answers(table: Table, match: Match) -> str:
         return f"{setting}."
     needed = [match.answer, *(name for name in prompt if key_of(name) not in CONTEXT)]
     if not all(_is_flat(sample, name) and "." not in name for name in needed):
-        return f"{AS_MESSAGES}, with the answer from {key_of(match.answer)}."
+        return "Leave data.text and the prompt out, to read the rows as chats."
     # A template cannot hold a column that is named text.
     if match.prompt and plain(match.prompt) == "text":
         return f"{setting}. To learn the texts, set data.text=text."

@@ -25,7 +25,7 @@ from lmkiln.data.readers.delimited_layout import (
     swallows_rows,
 )
 from lmkiln.data.readers.interface import MAX_RECORD_BYTES, Entry, Fault, Request, Rows, count_byte, count_lines
-from lmkiln.data.readers.tables import Selection
+from lmkiln.data.readers.tables import select_columns
 from lmkiln.runtime.formatting import counted, excerpt
 
 SAMPLE_LINES = 2000
@@ -64,7 +64,7 @@ class _Table:
         self.entry, self.dialect, self.request = entry, dialect, request
         self.syntax, self.width = dialect.syntax, len(dialect.names)
         table = Table(entry.name, f"line {dialect.first_row_line + 1:,}", dialect.names, self._sample)
-        self.selection = Selection(entry, dialect.describe(), table, request)
+        self.selection = select_columns(entry, dialect.describe(), table, request)
         self.indices = {name: dialect.names.index(name) for name in self.selection.names}
         for score in self.selection.scores.values():
             score.may_use_commas = self.syntax.delimiter == ";"

@@ -25,6 +25,7 @@ UNCLOSED = "a quote opens here and is never closed"
 MOST_TITLE_ROWS = 30
 TOTAL_LABELS = ("Total", "TOTAL", "Totals", "Grand Total", "Grand total", "Sum")
 USUAL_NAMES = {
+    *("messages", "conversations", "conversation", "instruction", "chosen", "rejected"),
     *("text", "texts", "caption", "captions", "content", "body", "sentence", "document", "prompt", "completion"),
     *("question", "answer", "comment", "review", "message", "tweet", "description", "summary", "abstract"),
     *("article", "title", "story", "id", "label", "score", "url"),

@@ -1,5 +1,6 @@
 """What every reader is given and gives back: a file and a request; batches of rows, and a report of what it chose."""
 
+import re
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -28,11 +29,27 @@ Place = Callable[[int], str]
 
 LINE_COUNT_STRIDE = 64 << 20
 
+OF_CHATS = ("chats", "rejected", "labels")
 MOST_EXAMPLES = 50
 MOST_SHOWN = 10
 MOST_COLUMNS_SHOWN = 200
 # Section, then what happened, then {"count": ..., "examples": [places]}.
 ReadCounts = dict[str, dict[str, dict[str, Any]]]
+RowFunction = Callable[[dict[str, Any]], Any]
+
+
+class Number(str):
+    """A JSON number as it was spelled, so that no digit of a long id or of a text such as 1.50 is lost."""
+
+
+def without_spelled_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_spelled_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_spelled_numbers, value))
+    if type(value) is Number:
+        return int(value) if re.fullmatch(r"-?\d{1,999}", value) else float(value)
+    return value
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,19 @@ class Rows:
     continues: bool = False
     chats: pa.Array | None = None
     """If the rows are chats, their messages. The text is then what is said in them."""
+    rejected: pa.Array | None = None
+    labels: pa.Array | None = None
+    records: Sequence[dict[str, Any]] = ()
+    """For data.map, a table's whole rows. There is no text yet."""
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        return self.chats is None, self.rejected is None
+
+    def take(self, kept: np.ndarray) -> "Rows":
+        columns = {name: column.take(kept) for name, column in self.columns.items()}
+        of_chats = {name: column.take(kept) for name in OF_CHATS if (column := getattr(self, name)) is not None}
+        return Rows(self.text.take(kept), lambda index: self.place(int(kept[index])), columns, **of_chats)
 
 
 def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:
@@ -53,7 +83,7 @@ def gathered(batches: Iterable[Rows]) -> Iterator[Rows]:
     held: list[Rows] = []
     size = 0
     for rows in filter(lambda rows: len(rows.text), batches):
-        if held and (rows.chats is None) != (held[0].chats is None):
+        if held and rows.kind != held[0].kind:
             yield _joined(held)
             held, size = [], 0
         held.append(rows)
@@ -77,8 +107,9 @@ def _joined(batches: list[Rows]) -> Rows:
 
     text = pa.concat_arrays([rows.text for rows in batches])
     columns = {name: pa.concat_arrays([rows.columns[name] for rows in batches]) for name in batches[0].columns}
-    chats = None if batches[0].chats is None else pa.concat_arrays([rows.chats for rows in batches])
-    return Rows(text, place, columns, batches[0].continued, batches[-1].continues, chats)
+    names = [name for name in OF_CHATS if getattr(batches[0], name) is not None]
+    of_chats = {name: pa.concat_arrays([getattr(rows, name) for rows in batches]) for name in names}
+    return Rows(text, place, columns, batches[0].continued, batches[-1].continues, **of_chats)
 
 
 @dataclass(frozen=True)
@@ -234,6 +265,11 @@ class Request:
     columns: Sequence[str]
     numeric: Collection[str]
     report: ReadReport
+    has_template: bool = False
+    """Whether some of the columns are a prompt's. Otherwise prompts and answers are read as chats."""
+    marked: bool = False
+    """Whether a label in the corpus is false, so that each is about its chat's last answer."""
+    map: RowFunction | None = None
 
     def broken(self, place: str, fault: Fault) -> None:
         """Returns only if the user chose to skip what is broken."""

@@ -24,6 +24,7 @@ from lmkiln.data.readers.interface import (
     BrokenFile,
     Entry,
     Fault,
+    Number,
     Request,
     Rows,
     count_lines,
@@ -37,7 +38,7 @@ from lmkiln.data.readers.records import (
     rows_of_records,
     select_in_records,
 )
-from lmkiln.data.readers.tables import MOST_KEYS, Number, Selection
+from lmkiln.data.readers.tables import MOST_KEYS, Selection, WholeRows
 from lmkiln.runtime.errors import KilnError
 
 DECODER = json.JSONDecoder(
@@ -92,7 +93,7 @@ def _sample(blocks: Iterable[Block], request: Request) -> Sequence[Record]:
 
 def _schema(selection: Selection, sample: Sequence[Record]) -> pa.Schema | None:
     """It has the keys that are not used too, so that Arrow refuses a block with one that nobody has looked at."""
-    if selection.chats or (kind := _type_of(sample)) is None:
+    if selection.chats or isinstance(selection, WholeRows) or (kind := _type_of(sample)) is None:
         return None
     fields = {field.name: field.type for field in kind}
     scores = {selection.others[asked] for asked in selection.scores}

@@ -16,12 +16,14 @@ from lmkiln.data.readers.interface import (
     Entry,
     ReadReport,
     Request,
+    RowFunction,
     Rows,
     describe_reading,
     gathered,
     merge_read_counts,
 )
 from lmkiln.data.readers.json_files import read_json, read_json_lines
+from lmkiln.data.readers.mapping import mapped_rows
 from lmkiln.data.readers.text import read_text
 from lmkiln.data.readers.torch_file import read_torch_file
 from lmkiln.data.shards import Shard, plan_shards
@@ -34,7 +36,7 @@ from lmkiln.sources.source import ARCHIVES, Kind, Source, SourceFile, is_hidden,
 __all__ = ["READERS_VERSION", "ReadReport", "Rows", "describe_reading", "merge_read_counts", "read_shard"]
 
 # Raise this whenever the same bytes and settings give other rows or counts.
-READERS_VERSION = 2
+READERS_VERSION = 3
 DEEPEST_ARCHIVE = 3
 READERS: dict[str, Callable[[Entry, Request], Iterator[Rows]]] = {
     "text": read_text,
@@ -53,9 +55,18 @@ log = logging.getLogger(__name__)
 
 
 def read_shard(
-    shard: Shard, reading: Reading, columns: Sequence[str], numeric: Collection[str], report: ReadReport
+    shard: Shard,
+    reading: Reading,
+    columns: Sequence[str],
+    numeric: Collection[str],
+    report: ReadReport,
+    map: RowFunction | None = None,
+    group_by: str | None = None,
+    marked: bool = False,
 ) -> Iterator[Rows]:
-    request = Request(reading, list(dict.fromkeys([*columns, *numeric])), numeric, report)
+    """`columns` and `numeric` are those of a prompt."""
+    wanted = list(dict.fromkeys([*columns, *numeric, *filter(None, [group_by])]))
+    request = Request(reading, wanted, numeric, report, bool(columns or numeric), marked, map)
     return gathered(rows for file in shard.files for rows in _FileWalk(file, request).rows(shard))
 
 
@@ -104,7 +115,8 @@ class _FileWalk:
         if entry.kind.format in ARCHIVES:
             yield from self._members(entry, depth + 1)
         elif entry.kind.format:
-            yield from READERS[entry.kind.format](entry, self.request)
+            rows = READERS[entry.kind.format](entry, self.request)
+            yield from mapped_rows(entry, rows, self.request) if self.request.map else rows
         else:
             self.request.report.passed_over(UNKNOWN_KINDS, entry.name)
 

@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from lmkiln.data.readers.chats import are_lists
-from lmkiln.data.readers.columns import SAMPLE_ROWS, Table, plain
+from lmkiln.data.readers.columns import SAMPLE_ROWS, Table, are_lists, plain
 from lmkiln.data.readers.interface import BATCH_BYTES, BrokenFile, Entry, Fault, Place, Request, Rows
-from lmkiln.data.readers.row_formats import CHATS
-from lmkiln.data.readers.tables import Selection
+from lmkiln.data.readers.row_formats import CHATS, CHOSEN, QUESTIONS, matching_formats
+from lmkiln.data.readers.tables import Selection, WholeRows, select_columns
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt, listed
 
@@ -35,10 +34,12 @@ def select_in_records(entry: Entry, layout: str, unit: str, sample: Sequence[Rec
         lambda: _cells(sample, names),
         lambda name: are_lists(_cells(sample, [name])[name]),
     )
-    return Selection(entry, layout, table, request)
+    return select_columns(entry, layout, table, request)
 
 
 def rows_of_records(selection: Selection, records: Sequence[Record], place: Place) -> Rows:
+    if isinstance(selection, WholeRows):
+        return selection.rows_of_records(records, place)
     selection.add_columns(_names_in(records))
     return selection.rows_of_values(_cells(records, selection.names), place)
 
@@ -49,7 +50,7 @@ def read_records(entry: Entry, layout: str, values: Iterable[Any], request: Requ
         request.report.passed_over("files without records", entry.name)
         return
     selection = select_in_records(entry, layout, "record", [record for _, record in sample], request)
-    for batch in _batches(chain(sample, numbered), selection.text):
+    for batch in _batches(chain(sample, numbered), None if selection.chats or request.map else selection.text):
         numbers, records = zip(*batch, strict=True)
         yield rows_of_records(selection, records, entry.numbered("record", numbers))
 
@@ -62,11 +63,12 @@ def _numbered_records(entry: Entry, values: Iterable[Any], request: Request) -> 
             yield number, record
 
 
-def _batches(numbered: Iterable[tuple[int, Record]], text: str) -> Iterator[list[tuple[int, Record]]]:
+def _batches(numbered: Iterable[tuple[int, Record]], text: str | None) -> Iterator[list[tuple[int, Record]]]:
+    """Sized by their text, or else by all that they hold."""
     batch, size = [], 0
     for item in numbered:
         batch.append(item)
-        size += len(str(_lookup(item[1], text)))
+        size += len(str(_lookup(item[1], text) if text else item[1]))
         if size >= BATCH_BYTES or len(batch) >= MOST_ROWS:
             yield batch
             batch, size = [], 0
@@ -106,6 +108,8 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
     named = next((value for key, value in mapping.items() if plain(key) == wanted), None)
     lists = {key: value for key, value in mapping.items() if isinstance(value, list) and value}
     tables = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
+    if _are_columns_of_chats(lists):
+        tables = {}
     if isinstance(named, str) or _is_one_chat(tables, wanted):
         return read_records(entry, f"one {format} record", [mapping], request)
     if tables and not isinstance(named, list):
@@ -123,8 +127,14 @@ def read_mapping(entry: Entry, format: str, mapping: dict[Any, Any], request: Re
     return read_records(entry, f"one {format} record", [mapping], request)
 
 
+def _are_columns_of_chats(lists: dict[str, list[Any]]) -> bool:
+    """Their answers may be single messages, which look like the records of a table."""
+    prompts = (cells[0] for key, cells in lists.items() if plain(key) in (*CHATS, *QUESTIONS))
+    return bool(matching_formats(list(lists))) and any(not isinstance(prompt, dict) for prompt in prompts)
+
+
 def _is_one_chat(tables: dict[str, list[Any]], wanted: str) -> bool:
-    firsts = (records[0] for key, records in tables.items() if plain(key) in (wanted, *CHATS))
+    firsts = (records[0] for key, records in tables.items() if plain(key) in (wanted, *CHATS, *CHOSEN, *QUESTIONS))
     return any("role" in first or {"from", "value"} <= first.keys() for first in firsts)
 
 
@@ -158,7 +168,7 @@ def _choose_table(entry: Entry, tables: dict[str, list[Any]], wanted: str) -> st
 def _read_columns(entry: Entry, layout: str, columns: dict[str, list[Any]], request: Request) -> Iterator[Rows]:
     sample = {name: cells[:SAMPLE_ROWS] for name, cells in columns.items()}
     table = Table(entry.name, "row 1", list(columns), lambda: sample, lambda name: are_lists(sample[name]))
-    selection = Selection(entry, layout, table, request)
+    selection = select_columns(entry, layout, table, request)
     count = len(columns[selection.text])
     for name in selection.names:
         if len(columns[name]) != count:

@@ -12,10 +12,30 @@ import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, is_valid, lengths_of
 from lmkiln.data.chats import dialogues
-from lmkiln.data.readers.chats import marked_answer, read_chats
-from lmkiln.data.readers.columns import MISSING, Table, find_column, find_shape, find_text_column, plain
-from lmkiln.data.readers.interface import MAX_RECORD_BYTES, SURROGATES, Entry, Fault, Place, Request, Rows, too_large
-from lmkiln.data.readers.row_formats import CHATS, CONTEXT, MARKS, QUESTIONS, SYSTEM, is_filled, key_of, marks_as_usual
+from lmkiln.data.readers.chats import read_chats
+from lmkiln.data.readers.columns import (
+    MISSING,
+    Table,
+    find_column,
+    find_format,
+    find_text_column,
+    plain,
+    reads_as_chats,
+)
+from lmkiln.data.readers.interface import (
+    MAX_RECORD_BYTES,
+    SURROGATES,
+    Entry,
+    Fault,
+    Number,
+    Place,
+    Request,
+    Rows,
+    too_large,
+    without_spelled_numbers,
+)
+from lmkiln.data.readers.messages import MARKS, TRUTHS, is_filled, without_nulls
+from lmkiln.data.readers.row_formats import CHAT, CHATS, CHOSEN, CONTEXT, QUESTIONS, REJECTED, RowFormat, key_of
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
 
@@ -25,10 +45,6 @@ WITH_POINT = NUMBER.format(mark=r"\.", group=",")
 WITH_COMMA = NUMBER.format(mark=",", group=r"\.")
 # For objects whose keys are data, such as ids.
 MOST_KEYS = 1000
-
-
-class Number(str):
-    """A JSON number as it was spelled, so that no digit of a long id or of a text such as 1.50 is lost."""
 
 
 @dataclass
@@ -97,10 +113,18 @@ class Selection:
     def __init__(self, entry: Entry, layout: str, table: Table, request: Request) -> None:
         table = replace(table, sample=cache(table.sample))
         self.file, self.request = entry.name, request
-        match = find_shape(table)
+        match = find_format(table)
         self.text = find_text_column(table, match, request)
-        is_named = request.reading.text or (match and match.answer == self.text)
-        self.chats = self.text if is_named and table.holds_chats(self.text) else None
+        self.format: RowFormat | None = None
+        if match and match.answer == self.text and reads_as_chats(match, request):
+            self.format = match.format
+        elif request.reading.text and table.holds_chats(self.text):
+            self.format = CHAT
+        self.chats = self.text if self.format else None
+        self.chat_keys = self.format.keys if self.format else frozenset[str]()
+        # Whoever names the column of chats has chosen among the answers.
+        self.chat_keys -= {*CHOSEN, *REJECTED} if request.reading.text else set()
+        self.of_chats = [self.text] if self.format else []
         way_out = "Correct the name in the recipe's prompt or holdout."
         self.others = {asked: find_column(asked, table.names, entry.name, way_out) for asked in request.columns}
         if self.chats in self.others.values():
@@ -111,14 +135,14 @@ class Selection:
 
         self.question = match and match.prompt
         has_question = any(plain(name) in QUESTIONS for name in self.fields)
-        self.is_answer = bool(self.chats or has_question or (match and match.answer == self.text))
-        has_prompt = self.chats or any(key_of(name) in (*QUESTIONS, *CONTEXT) for name in self.fields)
+        self.is_answer = bool(has_question or (match and match.answer == self.text))
+        has_prompt = any(key_of(name) in (*QUESTIONS, *CONTEXT) for name in self.fields)
         self.prompt_keys = (*CONTEXT, *QUESTIONS, *CHATS) if self.is_answer and has_prompt else ()
-        self.known = set(self.used)
+        self.known = {self.text} if self.chats else set(self.used)
         self.marks: list[str] = []
         self.prompt: list[str] = []
         # For each column that is used, those never seen filled beside it. They may be it under another name.
-        self.synonyms: dict[str, list[str]] = {name: [] for name in (self.text, *self.fields) if name != self.chats}
+        self.synonyms: dict[str, list[str]] = {name: [] for name in (self.text, *self.fields) if not self.chats}
         self.never_filled: set[str] = set()
         self.add_columns(table.names)
         if any(self.synonyms.values()):
@@ -127,19 +151,23 @@ class Selection:
             self.never_filled = set(self.synonyms)
             self._rule_out_synonyms(sample)
         if not entry.span.start:
-            what = "chats" if self.chats else "the text"
-            request.report.chose(f'{layout}, with {what} in the column "{self.text}"', entry.name)
+            what = self.format.name if self.format else "the text"
+            column = self.text.partition(".")[0] if self.format and not request.reading.text else self.text
+            request.report.chose(f'{layout}, with {what} in the column "{column}"', entry.name)
 
     @property
     def names(self) -> list[str]:
         """The columns to read."""
         synonyms = (other for others in self.synonyms.values() for other in others)
-        return list(dict.fromkeys([*self.used, *self.marks, *self.prompt, *synonyms]))
+        return list(dict.fromkeys([*self.used, *self.of_chats, *self.marks, *self.prompt, *synonyms]))
 
     def add_columns(self, names: Iterable[str]) -> None:
         """In JSON, any row may bring a new key."""
         for name in names:
             if name in self.known:
+                continue
+            if self.chats:
+                self._add_beside_chats(name)
                 continue
             if self.is_answer and plain(name) in MARKS:
                 self.marks.append(name)
@@ -151,8 +179,16 @@ class Selection:
                 for others in self.synonyms.values():
                     others.append(name)
             self.known.add(name)
-            if not (self.chats and plain(name) in SYSTEM):
-                self.request.report.unused(name, self.file)
+            self.request.report.unused(name, self.file)
+
+    def _add_beside_chats(self, name: str) -> None:
+        if key_of(name) in self.chat_keys:
+            self.of_chats.append(name)
+        elif len(self.known) >= MOST_KEYS:
+            return
+        elif name not in self.used:
+            self.request.report.unused(name, self.file)
+        self.known.add(name)
 
     def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
         """From Python values of any type."""
@@ -166,8 +202,8 @@ class Selection:
         return self._rows(cells, place, {})
 
     def _rows(self, cells: Mapping[str, Any], place: Place, faults: dict[int, Fault]) -> Rows:
-        chats = self._read_chats(cells, faults) if self.chats else None
-        text = self._as_strings(self.text, cells[self.text] if chats is None else dialogues(chats), place, faults)
+        rows = self._read_chats(cells, place, faults) if self.chats else Rows(cells[self.text], place)
+        text = self._as_strings(self.text, rows.text, place, faults)
         columns = {}
         for asked, name in self.others.items():
             column = cells[name]
@@ -178,29 +214,32 @@ class Selection:
             strings = {name: columns[asked] for asked, name in self.others.items() if asked not in self.scores}
             self._check_gaps({**cells, **strings, self.text: text}, place, faults)
             self._check_prompts(cells, faults)
-        self._check_marks(cells, faults)
-        if not faults:
-            return Rows(text, place, columns, chats=chats)
+            self._check_marks(cells, faults)
         for index in sorted(faults):
             self.request.broken(place(index), faults[index])
-        kept = np.delete(np.arange(len(text)), list(faults))
-        columns = {name: column.take(kept) for name, column in columns.items()}
-        chats = None if chats is None else chats.take(kept)
-        return Rows(text.take(kept), lambda index: place(int(kept[index])), columns, chats=chats)
+        rows = replace(rows, text=text, columns=columns)
+        return rows.take(np.delete(np.arange(len(text)), list(faults))) if faults else rows
 
-    def _read_chats(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> pa.Array:
+    def _read_chats(self, cells: Mapping[str, Any], place: Place, faults: dict[int, Fault]) -> Rows:
+        assert self.format
         unused: dict[str, None] = {}
-        beside = {name: _values(cells[name]) for name in self.prompt}
-        chats = read_chats(_values(cells[self.text]), beside, faults, unused)
+        values = {name: _without_padding(cells[name]) for name in self.of_chats}
+        if self.format is CHAT and key_of(self.text) != "messages":
+            values |= {"conversation": values["messages"]} if "messages" in values else {}
+            values["messages"] = values.pop(self.text)
+        found = read_chats(self.format, values, self.request.marked, faults, unused)
         for key in list(unused)[:MOST_KEYS]:
-            self.request.report.unused(f"{self.text}.{key}", self.file)
-        return chats
+            self.request.report.unused(key, self.file)
+        text = dialogues(found.chats, found.rejected)
+        return Rows(text, place, chats=found.chats, rejected=found.rejected, labels=found.labels)
 
     def _check_marks(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> None:
         for name in self.marks:
             for index, value in enumerate(_values(cells[name])):
-                if not marks_as_usual(value):
-                    faults.setdefault(index, marked_answer(name, value))
+                if is_filled(value) and not TRUTHS.get(plain(str(value))):
+                    cause = f"the row has {name} {excerpt(value)}, so its answer is not to be learned as the others are"
+                    way_out = f"Leave data.text and the prompt out to read chats, remove {name} with data.map"
+                    faults.setdefault(index, Fault("answers that are marked as bad, or weighted", cause, way_out))
 
     def _check_prompts(self, cells: Mapping[str, Any], faults: dict[int, Fault]) -> None:
         for name in self.prompt:
@@ -265,6 +304,39 @@ class Selection:
         return strings.take(
             pa.array([None if index in invalid else index for index in range(len(strings))], pa.int64())
         )
+
+
+class WholeRows(Selection):
+    """Every column, for data.map."""
+
+    def __init__(self, table: Table) -> None:
+        self.used, self.text, self.scores, self.chats = list(table.names), next(iter(table.names), ""), {}, None
+
+    @property
+    def names(self) -> list[str]:
+        return self.used
+
+    def rows_of_values(self, cells: Mapping[str, Sequence[Any]], place: Place) -> Rows:
+        return self.rows_of_records(
+            [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)], place
+        )
+
+    def rows_of_arrays(self, cells: Mapping[str, pa.Array], place: Place) -> Rows:
+        return self.rows_of_values({name: _without_padding(column) for name, column in cells.items()}, place)
+
+    def rows_of_records(self, records: Sequence[Mapping[str, Any]], place: Place) -> Rows:
+        return Rows(pa.nulls(len(records), pa.large_string()), place, records=without_spelled_numbers(list(records)))
+
+
+def select_columns(entry: Entry, layout: str, table: Table, request: Request) -> Selection:
+    return WholeRows(table) if request.map else Selection(entry, layout, table, request)
+
+
+def _without_padding(cells: Any) -> Sequence[Any]:
+    if not isinstance(cells, pa.Array):
+        return cells
+    values = cells.to_pylist(maps_as_pydicts="lossy")
+    return without_nulls(values) if "struct" in str(cells.type) else values
 
 
 def _values(cells: Any) -> Sequence[Any]:
