@@ -58,6 +58,17 @@ def test_its_runs_are_listed_its_store_verifies_and_its_champion_writes_the_same
     assert project.shell(GENERATE).stdout == written["samples"] != ""
 
 
+def test_mlflow_loads_its_champion_in_both_ways(project, written):
+    script = (
+        "import mlflow; print(mlflow.transformers.load_model(uri := 'models:/old@champion')('the')[0]['generated_text']"
+        "[:3], mlflow.pyfunc.load_model(uri).predict(['the'])[0][:3])"
+    )
+    settings = (
+        f"MLFLOW_DISABLE_TELEMETRY=true MLFLOW_TRACKING_URI={written['runs'][0]['mlflow_url'].partition('/#')[0]}"
+    )
+    assert project.shell(f'{settings} python -c "{script}"').stdout == "the the\n"
+
+
 def test_its_stopped_run_resumes(project, written):
     done = project.shell(f"{STOPPED} --json")
     assert int(re.search(r"(?i)resum\w+ \D*(\d+)", done.stderr)[1]) >= 50
@@ -79,3 +90,6 @@ def test_its_champion_is_defended(project, written, tmp_path, store_is_pruned):
 def test_the_first_night_runs_and_a_better_model_replaces_its_champion(project, written):
     assert project.json("lmkiln retrain old.yaml")["outcome"] != "unchanged"
     assert project.json("lmkiln retrain old.yaml train.steps=200")["verdict"].startswith("Better than version 1: ")
+    project.shell("lmkiln promote old 1")
+    first = project.json("lmkiln runs old")[-1]
+    assert first | {"override": None} == written["runs"][1] and first["override"].startswith("Promoted by hand")

@@ -76,7 +76,7 @@ def test_a_run_says_its_verdict_what_changed_and_what_both_models_write(client, 
     ]
     assert texts(page, "th") == ["This run", "Champion (version 1)"]
     assert texts(page, "td") == ["New *words*", "Old | <b>words</b>"] * 4
-    assert note(client, version).startswith("**Rejected.** It is &#60;worse&#62;. [Review](#/experiments/")
+    assert re.match(r"\*\*Rejected.\*\* It is &#60;worse&#62;. Held-out loss 2.* \[Review]\(#/", note(client, version))
     assert client.get_model_version(name, "2").description == note(client, version)
 
 

@@ -8,9 +8,10 @@ from mlflow.entities import Run, RunTag
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.utils.validation import MAX_TAG_VAL_LENGTH
 
+from lmkiln.evaluation.summary_text import score_line
 from lmkiln.runtime.formatting import printable, shortened
 from lmkiln.tracking.client import REVIEW_TAG, run_route
-from lmkiln.tracking.review import Headline, replace_headline
+from lmkiln.tracking.review import SCORE, Headline, replace_headline
 
 NOTE_TAG = "mlflow.note.content"
 # What we wrote last. All else in the description is a person's.
@@ -28,7 +29,7 @@ def describe_run(
 ) -> None:
     """`tags` arrive together with it. The run is read anew, since a person may have written meanwhile."""
     run = client.get_run(run_id)
-    own = f"{_markdown(headline)} {_links(run)}\n\n{body}".strip()
+    own = f"{_markdown(headline)} {_facts(run)}\n\n{body}".strip()
     note, own = _merged(run.data.tags.get(NOTE_TAG, ""), run.data.tags, own, MAX_TAG_VAL_LENGTH)
     tags = (tags or {}) | {NOTE_TAG: note, OWN_TEXT_TAG: own}
     client.log_batch(run_id, tags=[RunTag(name, value) for name, value in tags.items()])
@@ -38,8 +39,8 @@ def describe_run(
 
 def describe_version(client: MlflowClient, version: ModelVersion, headline: Headline) -> None:
     version = client.get_model_version(version.name, version.version)
-    links = _links(client.get_run(version.run_id)) if version.run_id else ""
-    own = f"{_markdown(headline)} {links}".strip()
+    facts = _facts(client.get_run(version.run_id)) if version.run_id else ""
+    own = f"{_markdown(headline)} {facts}".strip()
     note, own = _merged(version.description or "", version.tags, own, VERSION_CHARACTERS)
     client.update_model_version(version.name, version.version, note)
     client.set_model_version_tag(version.name, version.version, OWN_TEXT_TAG, own)
@@ -60,11 +61,12 @@ def _markdown(headline: Headline) -> str:
     return f"**{headline.state}.** {shortened(as_text(headline.sentence), SENTENCE_CHARACTERS)}".strip()
 
 
-def _links(run: Run) -> str:
-    """Within MLflow they name no server, so they hold when it moves."""
+def _facts(run: Run) -> str:
+    """Its score, and links. Those within MLflow name no server, so they hold when it moves."""
+    score = f"{score_line(run.data.metrics)}. " if SCORE in run.data.metrics else ""
     pages = {"Review": run_route(run)} if REVIEW_TAG in run.data.tags else {}
     pages["Prefect run"] = run.data.tags.get(FLOW_RUN_TAG, "")
-    return " · ".join(f"[{title}]({page})" for title, page in pages.items() if page)
+    return score + " · ".join(f"[{title}]({page})" for title, page in pages.items() if page)
 
 
 def as_text(text: str) -> str:

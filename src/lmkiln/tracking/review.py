@@ -97,7 +97,7 @@ def replace_headline(client: MlflowClient, run: Run, headline: Headline) -> None
 def show_progress(client: MlflowClient, run: Run, history: list[Event]) -> None:
     """Until the model is scored: the loss so far, and the latest samples."""
     if steps := [event["step"] for event in history if event["kind"] == "point"]:
-        texts = next((event["texts"] for event in reversed(history) if event["kind"] == "samples"), [])
+        texts: list[str] = next((event["texts"] for event in reversed(history) if event["kind"] == "samples"), [])
         section = Template(PROGRESS, autoescape=True).render(
             step=f"{max(steps):,}",
             plot=b64encode(loss_plot(history).encode()).decode(),
