@@ -1,7 +1,7 @@
 """Runs the cleaners and filters over rows as they are read, and accounts for each document that they drop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,13 @@ from lmkiln.data.chats import (
 )
 from lmkiln.data.cleaners import CLEANERS, OwnFunction, TextFunction, describe_failure, find_own_function
 from lmkiln.data.counts import add_counts, drop_counts
+from lmkiln.data.filters import RowFilter
 from lmkiln.data.readers.interface import RowFunction, Rows
 from lmkiln.recipe.data import Preparation
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
 from lmkiln.store.artifact import Counts
+from lmkiln.store.stage import KEYED_IF_SET
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Cleaning:
     cleaners: tuple[str | OwnFunction, ...] = ()
     min_chars: int = 0
     max_chars: int | None = None
-    map: OwnFunction | None = None
+    map: OwnFunction | None = field(default=None, metadata=KEYED_IF_SET)
+    filters: tuple[str, ...] = field(default=(), metadata=KEYED_IF_SET)
 
     def load_map(self) -> RowFunction | None:
         return self.map.load() if self.map else None
@@ -41,13 +44,14 @@ class Cleaning:
     @property
     def runs_python(self) -> bool:
         """Whether it holds the interpreter's lock, so that only more processes make it faster."""
-        return any(each == "ftfy" or isinstance(each, OwnFunction) for each in (*self.cleaners, self.map))
+        steps = (*self.cleaners, self.map)
+        return bool(self.filters) or any(each == "ftfy" or isinstance(each, OwnFunction) for each in steps)
 
 
 def resolve_cleaning(settings: Preparation) -> Cleaning:
     cleaners = tuple(name if name in CLEANERS else find_own_function("data.clean", name) for name in settings.clean)
     own_map = find_own_function("data.map", settings.map) if settings.map else None
-    return Cleaning(cleaners, settings.min_chars, settings.max_chars, own_map)
+    return Cleaning(cleaners, settings.min_chars, settings.max_chars, own_map, tuple(settings.filters))
 
 
 @dataclass
@@ -58,6 +62,7 @@ class Cleaned:
     text: pa.Array
     indices: np.ndarray
     counts: Counts
+    excerpt: Callable[[str], str] = excerpt
 
     @property
     def opens(self) -> np.ndarray:
@@ -76,20 +81,21 @@ class Cleaned:
 
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         def describe(index: int) -> str:
-            return f"{self.place(index)}: {excerpt(self.rows.text[self.indices[index]].as_py() or '')}"
+            return f"{self.place(index)}: {self.excerpt(self.rows.text[self.indices[index]].as_py() or '')}"
 
         add_counts(self.counts, drop_counts(reason, np.flatnonzero(unwanted & self.opens), describe))
         self.text, self.indices = keep_rows(self.text, ~unwanted), self.indices[~unwanted]
 
 
 class RowCleaner:
-    def __init__(self, cleaning: Cleaning) -> None:
-        self._cleaning = cleaning
+    def __init__(self, cleaning: Cleaning, columns: Sequence[str] = ()) -> None:
+        """`columns` are those that reach the model beside the text."""
+        self._cleaning, self.filter = cleaning, RowFilter(cleaning.filters, columns)
         self._own = {cleaner: cleaner.load() for cleaner in cleaning.cleaners if isinstance(cleaner, OwnFunction)}
 
     def clean(self, rows: Rows, counts: Counts) -> Cleaned:
         text = rows.text.fill_null("") if rows.text.null_count else rows.text
-        left = Cleaned(rows, text, np.arange(len(text)), counts)
+        left = Cleaned(rows, text, np.arange(len(text)), counts, self.filter.excerpt)
         add_counts(counts, {"documents_in": left.opens.sum()})
         if rows.chats is None:
             self._clean_texts(left)
@@ -97,6 +103,9 @@ class RowCleaner:
             add_counts(counts, _count_chats(rows))
             self._clean_chats(left)
         refuse_mixture(counts, [f"The kind changes at {rows.place(0)}."])
+        self.filter.apply(left)
+        _keep_pieces_apart(left)
+        _drop_ties(left)
         _drop_by_length(left, self._cleaning)
         return left
 
@@ -113,9 +122,6 @@ class RowCleaner:
     def _clean_chats(self, left: Cleaned) -> None:
         chats = self._cleaned_side(left, left.rows.chats)
         rejected = None if left.rows.rejected is None else self._cleaned_side(left, left.rows.rejected)
-        if rejected is not None:
-            is_same = as_numpy(pc.equal(transcripts(chats, "\x1f"), transcripts(rejected, "\x1f")))
-            left.drop(is_same[left.indices], "the same answer chosen and rejected")
         left.rows = replace(left.rows, chats=chats, rejected=rejected)
         left.text = dialogues(chats, rejected).take(left.indices)
 
@@ -178,6 +184,12 @@ def _is_blank(texts: pa.Array) -> np.ndarray:
 
 def _drop_blank(left: Cleaned, reason: str) -> None:
     left.drop(_is_blank(left.text) & ~left.is_piece, reason)
+
+
+def _drop_ties(left: Cleaned) -> None:
+    if left.rows.rejected is not None:
+        is_same = as_numpy(pc.equal(transcripts(left.rows.chats, "\x1f"), transcripts(left.rows.rejected, "\x1f")))
+        left.drop(is_same[left.indices], "the same answer chosen and rejected")
 
 
 def _drop_by_length(left: Cleaned, cleaning: Cleaning) -> None:

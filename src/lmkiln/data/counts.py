@@ -38,3 +38,11 @@ def drop_counts(reason: str, rows: np.ndarray, describe: Callable[[int], str]) -
 def describe_drops(counts: Counts) -> list[str]:
     drops = counts.get("dropped", {}).items()
     return [f"Dropped {drop['count']:,} ({reason}), such as {drop['examples'][0]}" for reason, drop in drops]
+
+
+def describe_edits(counts: Counts) -> list[str]:
+    """What the filters did to documents that they kept."""
+    return [
+        f"{what}: {edit['count']:,}" + "".join(f", such as {example}" for example in edit["examples"][:1])
+        for what, edit in counts.get("edited", {}).items()
+    ]

@@ -14,6 +14,7 @@ from lmkiln.data.counts import add_counts, describe_drops, sum_counts
 from lmkiln.data.dedup import count_shared, drop_duplicates
 from lmkiln.data.documents import HOLDOUT_FILE, PLACES_FILE, ROWS_FILE, Documents, in_split
 from lmkiln.data.executor import batch_done, map_shards
+from lmkiln.data.filters import refuse_emptying
 from lmkiln.data.readers.reading import (
     READERS_VERSION,
     ReadReport,
@@ -68,15 +69,16 @@ def preprocess(
     sources = [(data, holdout)] if isinstance(holdout, SplitRule) else [(data, "train"), (holdout, "holdout")]
     # Only the whole corpus tells whether labels matter. If they do, it is read again.
     for marked in (False, True):
-        shards = [
-            shard for source, split in sources for shard in read_shards(source, split, reading, clean, prompt, marked)
-        ]
+        by_source = [read_shards(source, split, reading, clean, prompt, marked) for source, split in sources]
+        shards = list(chain.from_iterable(by_source))
         counts = sum_counts([{"documents_in": 0, "dropped": {}}, *(shard.counts["cleaning"] for shard in shards)])
         if not counts.get("undesirable") or counts["labelled"] < counts["documents_in"]:
             break
     counts["reading"] = merge_read_counts([shard.counts["reading"] for shard in shards])
     findings = [*data.notes, *describe_reading(counts["reading"])]
     refuse_mixture(counts, findings)
+    for name, own in zip(("data.source", "data.holdout.source"), by_source, strict=False):
+        refuse_emptying(sum_counts(shard.counts["cleaning"] for shard in own), name)
     if dedup != "none":
         add_counts(counts, drop_duplicates(shards, dedup, prompt, out))
     elif not isinstance(holdout, SplitRule):
@@ -114,13 +116,16 @@ def preprocess_shard(
     *,
     out: Path,
 ) -> Counts:
-    report, cleaner = ReadReport(), RowCleaner(cleaning)
+    report, cleaner = (
+        ReadReport(),
+        RowCleaner(cleaning, [name for name in needs.all_columns if name not in needs.scores]),
+    )
     counts: Counts = {"cleaning": {}}
     group_by = split.group_by if isinstance(split, SplitRule) else None
     rows = read_shard(shard, reading, needs.all_columns, needs.scores, report, cleaning.load_map(), group_by, marked)
     cleaned = (cleaner.clean(some, counts["cleaning"]) for some in _metered(rows, shard))
     written = _write_rows(split_rows(_noting_places(cleaned, out), split, needs, marked), out / ROWS_FILE)
-    return {**counts, **written, "reading": report.counts()}
+    return {**counts, **written, "reading": cleaner.filter.screened(report.counts())}
 
 
 def refuse_empty_split(counts: Counts, unit: str, own_holdout: bool, findings: Sequence[str] = ()) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from lmkiln.data.counts import LAST_LENGTH_BUCKET, describe_drops
+from lmkiln.data.counts import LAST_LENGTH_BUCKET, describe_drops, describe_edits
 from lmkiln.data.documents import Documents
 from lmkiln.data.readers.interface import describe_reading
 from lmkiln.data.tokens import TokenFiles
@@ -42,6 +42,7 @@ def report_lines(source: Source, documents: Documents, tokenizer: Artifact, toke
     return [
         *_findings(source, documents, tokenizer, counts),
         *describe_drops(counts),
+        *describe_edits(documents.counts),
         f"Documents by length in tokens: {lengths}",
         *conditions,
         *_cautions(documents, counts),
@@ -55,7 +56,10 @@ def data_report(source: Source, documents: Documents, tokenizer: Artifact, token
     sections = [
         "# Data report",
         "\n".join(f"- {_as_text(line)}" for line in lines),
-        _table("Dropped", ["Reason", "Documents", "Examples"], _drop_rows(counts)),
+        _table("Dropped", ["Reason", "Documents", "Examples"], _tally_rows(counts["dropped"])),
+        _table(
+            "Changed by the filters", ["What", "Count", "Examples"], _tally_rows(documents.counts.get("edited", {}))
+        ),
         _table("Lengths", ["Tokens", "Documents", ""], _length_rows(counts)),
         _table("Conditions", ["Condition", "Level", "Scores", "Training", "Holdout"], _condition_rows(counts)),
     ]
@@ -65,7 +69,7 @@ def data_report(source: Source, documents: Documents, tokenizer: Artifact, token
 def describe_documents(documents: Documents) -> list[str]:
     """As much as is known before tokenizing."""
     counts = documents.counts
-    return [*describe_reading(counts["reading"]), _in_and_out(counts), *describe_drops(counts)]
+    return [*describe_reading(counts["reading"]), _in_and_out(counts), *describe_drops(counts), *describe_edits(counts)]
 
 
 def _in_and_out(counts: Counts) -> str:
@@ -131,9 +135,9 @@ def _length_rows(counts: Counts) -> Iterator[list[str]]:
         yield [span, f"{count:,}", "\N{FULL BLOCK}" * -(-BAR_WIDTH * count // most)]
 
 
-def _drop_rows(counts: Counts) -> Iterator[list[str]]:
-    for reason, drop in counts["dropped"].items():
-        yield [reason, f"{drop['count']:,}", "; ".join(drop["examples"])]
+def _tally_rows(tallies: Counts) -> Iterator[list[str]]:
+    for what, tally in tallies.items():
+        yield [what, f"{tally['count']:,}", "; ".join(tally["examples"])]
 
 
 def _condition_rows(counts: Counts) -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ from lmkiln.recipe.section import Section
 from lmkiln.runtime.errors import did_you_mean
 
 CLEANER_NAMES = ("ftfy", "wikitext", "collapse_whitespace", "strip_final_period")
+FILTER_NAMES = ("gopher", "c4", "language", "pii")
 # Larger documents are read in pieces, and their length is not known while they are cleaned.
 MAX_LENGTH_BOUND = 1_000_000
 
@@ -140,6 +141,8 @@ class Preparation(ClusterSettings):
     """Your function from each row to another row, or to None to drop it, as module:function. It runs first."""
     clean: list[str] = Field(default_factory=list)
     """Cleaners, in order: ftfy, wikitext, collapse_whitespace, strip_final_period, or your own as module:function."""
+    filters: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
+    """Filters, in order: gopher, c4, language:en or language:de+fr, and pii, which masks personal details."""
     min_chars: int = Field(default=0, ge=0, le=MAX_LENGTH_BOUND)
     """Drop documents with fewer characters after cleaning."""
     max_chars: int | None = Field(default=None, gt=0, le=MAX_LENGTH_BOUND)
@@ -151,7 +154,7 @@ class Preparation(ClusterSettings):
     holdout: Holdout = Holdout()
     """Which documents are kept out of training."""
 
-    @field_validator("clean", mode="before")
+    @field_validator("clean", "filters", mode="before")
     @classmethod
     def _allow_one_name(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names
@@ -163,6 +166,16 @@ class Preparation(ClusterSettings):
             if name not in CLEANER_NAMES and ":" not in name:
                 hint = did_you_mean(name, CLEANER_NAMES)
                 raise ValueError(f"there is no cleaner {name}. {hint} Name one of your own as module:function.")
+        return names
+
+    @field_validator("filters")
+    @classmethod
+    def _check_filters(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if name.startswith("language") and not re.fullmatch(r"language:[a-z]{2,3}(\+[a-z]{2,3})*", name):
+                raise ValueError("name the languages to keep by their codes, as in language:en or language:de+fr.")
+            if not name.startswith("language") and name not in FILTER_NAMES:
+                raise ValueError(f"there is no filter {name}. {did_you_mean(name, FILTER_NAMES)}")
         return names
 
     @model_validator(mode="after")

@@ -23,6 +23,8 @@ T = TypeVar("T")
 A = TypeVar("A", bound=Artifact)
 
 StageFunction = Callable[..., Counts | Composite]
+# As the metadata of a dataclass's field: a setting that was added later changes no key while it is unset.
+KEYED_IF_SET = {"keyed": "if set"}
 _dry_run: ContextVar[bool] = ContextVar("dry_run", default=False)
 
 
@@ -46,7 +48,8 @@ def fingerprint(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [fingerprint(item) for item in value]
     if is_dataclass(value):
-        return fingerprint({field.name: getattr(value, field.name) for field in fields(value)})
+        keyed = (each.name for each in fields(value) if each.metadata != KEYED_IF_SET or getattr(value, each.name))
+        return fingerprint({name: getattr(value, name) for name in keyed})
     raise TypeError(f"A {type(value).__name__} cannot be part of a key. Resolve it to a checksum, or mark it Unhashed.")
 
 
