@@ -80,6 +80,8 @@ def generate(
     count: int = 1,
     seed: int | None = None,
     *,
+    messages: Sequence[Mapping[str, Any]] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
     all_levels: bool = False,
     watch: Callable[[str], None] | None = None,
     **sampling: float | None,
@@ -88,8 +90,13 @@ def generate(
 
     A condition that is not given takes a random level, or with `all_levels` each in turn. `watch` is shown a lone
     sample as it grows. `sampling` takes the keys of a recipe's `sampling`, over the model's own defaults.
+
+    A chat model takes `messages` and `tools` in place of a prompt. Each sample then has the `message` to append.
     """
-    from lmkiln.pipeline.generation import generate_samples
+    from lmkiln.pipeline.generation import generate_answers, generate_samples
+
+    if messages is not None or tools is not None:
+        return generate_answers(str(model), prompt, conditions or {}, messages, tools, count, seed, sampling, watch)
 
     prompts = [prompt] if isinstance(prompt, str) else prompt
     if count < 1 or not prompts:

@@ -364,13 +364,16 @@ def test_chats_train_a_model_that_answers_and_stops_under_plain_transformers(tmp
         AutoModelForCausalLM.from_pretrained(result["model_dir"]),
         AutoTokenizer.from_pretrained(result["model_dir"]),
     )
-    chat = [{"role": "system", "content": "Say the sound."}, {"role": "user", "content": "7 cow"}]
+    chat = [{"role": "user", "content": "7 cow"}]
+    assert "Say the sound." in tokenizer.apply_chat_template(chat, tokenize=False)
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     assert (
         tokenizer.decode(model.generate(**prompt, do_sample=False)[0, prompt["input_ids"].shape[1] :])
         == "moo<|im_end|>"
     )
     assert lmkiln.generate("chat@champion", "7 cat", temperature=0)[0]["text"] == "meow"
+    assert lmkiln.generate("chat@champion", messages=chat, temperature=0)[0]["message"]["content"] == "moo"
+    assert [each["role"] for each in result["samples"][0]["messages"]] == ["system", "user", "assistant"]
 
 
 def test_auto_tokenizer_gives_our_ids_for_a_model_type_that_has_a_tokenizer_class_of_its_own(recipe):

@@ -54,7 +54,7 @@ def recipe_with(overrides):
     [
         ("conditions", dict.fromkeys(["sim", "aes", "iqa"], "high"), ""),
         ("plain", {}, ""),
-        ("chat", {"system": "The system message"}, "Hello!"),
+        ("chat", {}, "Hello!"),
     ],
 )
 def test_the_links_lead_to_the_files_and_the_example_runs_on_the_prompt_of_training(hub, release, kind, values, text):
@@ -116,11 +116,13 @@ def test_nothing_that_was_found_in_the_data_is_published(hub, release, kinds, is
         lmkiln.evaluate(REPO, "demo", kinds["mails"] | {"prompt.conditions.pay.percentiles": [40]})
 
 
-def test_a_shared_system_message_is_not_published(hub, release):
-    upload(release(kind="chat"), REPO, Publishing())
-    assert SYSTEM.encode() not in b"".join(hub.files(REPO).values())
-    with pytest.raises(KilnError, match="needs --condition system=TEXT"):
-        lmkiln.generate(REPO, "Hello!")
+def test_only_the_template_has_a_shared_system_message_and_the_card_shows_a_chat_of_its_own(hub, release):
+    model = release(kind="chat")
+    upload(replace(model, reference=replace(model.reference, greeting="``` Hi")), REPO, Publishing())
+    assert [name for name, data in hub.files(REPO).items() if SYSTEM.encode() in data] == ["tokenizer_config.json"]
+    assert blocks(ModelCard(hub.files(REPO)["README.md"].decode()))["text"].strip() == "User: Hello!\nAssistant: ``` Hi"
+    ours, theirs = (lmkiln.generate(each, "Hi", seed=1, max_new_tokens=8) for each in (model.model.place, REPO))
+    assert ours == theirs
     assert lmkiln.generate(REPO, "Hi", {"system": "Sum."}, max_new_tokens=1)[0]["conditions"] == {"system": "Sum."}
 
 

@@ -22,7 +22,8 @@ app = typer.Typer(
 )
 COMMANDS: list[Callable[..., None]] = [
     *(runs.train, runs.prepare, runs.plan, inspect.inspect, runs.sweep, runs.retrain, services.schedule),
-    *(runs.runs, services.checkpoint, models.generate, models.evaluate, models.promote, models.publish),
+    *(runs.runs, services.checkpoint, models.generate, models.chat),
+    *(models.evaluate, models.promote, models.publish),
     *(project.init, services.up, services.status, services.down, project.doctor, runs.demo),
 ]
 for command in COMMANDS:

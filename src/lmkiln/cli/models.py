@@ -1,6 +1,9 @@
-"""The commands that take a model: generate, evaluate, promote and publish."""
+"""The commands that take a model: generate, chat, evaluate, promote and publish."""
 
+import random
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +59,50 @@ def generate(
             print_json(sample)
         else:
             screen.finish(sample_line(sample) if all_levels and len(samples) > 1 else sample["text"])
+
+
+def chat(
+    model: Annotated[str, typer.Argument(help="A folder, a Hub id, or NAME@champion, NAME@latest or NAME@3.")],
+    system: Annotated[str | None, typer.Option(help="The system message. By default the model's own.")] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", exists=True, dir_okay=False, help="A JSON file with a list of tools.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Gives the same answers again.")] = None,
+    temperature: float | None = None,
+    max_new_tokens: int = 1024,
+) -> None:
+    """Talk with a chat model, a line for each turn. /result TEXT answers a tool call, and /reset starts anew."""
+    from lmkiln.pipeline.generation import Conversation, chat_model
+
+    writer = chat_model(model, {"temperature": temperature, "max_new_tokens": max_new_tokens})
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    listed = tools and tools.read_text("utf-8-sig", errors="replace")
+    conversation, screen = Conversation(writer, opening, listed, random.Random(seed)), _Screen()
+    for line in _typed_lines():
+        if line == "/reset":
+            conversation.turns = ()
+            continue
+        turn = ("tool", line.removeprefix("/result ")) if line.startswith("/result ") else ("user", line)
+        try:
+            screen.finish(conversation.say(*turn, screen.show if sys.stdout.isatty() else None))
+        except KilnError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(error, file=sys.stderr)
+            continue
+        if conversation.forgotten:
+            print(f"(The context is full, so {conversation.forgotten} earlier turns are forgotten.)", file=sys.stderr)
+
+
+def _typed_lines() -> Iterator[str]:
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() its editing keys)
+        print("Ctrl-D ends the chat. /reset starts anew, and /result TEXT answers a tool call.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " * is_typed).strip():
+                yield line
 
 
 class _Screen:

@@ -1,19 +1,27 @@
 """Generates text from a model, with the prompt that it was trained on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
 import torch
 from transformers import LogitsProcessorList, PreTrainedModel, RepetitionPenaltyLogitsProcessor
 from transformers.generation.streamers import BaseStreamer
 
 from lmkiln.data.templates import PromptFormat, load_prompt_format
 from lmkiln.data.tokens import Tokens
-from lmkiln.evaluation.prompts import has_few_beginnings, held_out_prompts, level_combinations
+from lmkiln.evaluation.prompts import (
+    has_few_beginnings,
+    held_out_chats,
+    held_out_prompts,
+    held_out_values,
+    level_combinations,
+)
+from lmkiln.evaluation.reference import GREETING
 from lmkiln.models.building import context_limit, load_model
 from lmkiln.models.devices import choose_device
 from lmkiln.models.export import generation_options, saved_sampling
@@ -134,25 +142,52 @@ class TextGenerator:
         drawn = self._continue(prompts, seed, (lambda ids: watch(self._text_after(prompts[0], ids))) if watch else None)
         return list(map(self._text_after, prompts, drawn))
 
-    def has_room(self, chat: Chat, new_tokens: int = 0) -> bool:
-        limit = context_limit(self.model.config)
-        return not limit or len(self.prompt_format.chat_prompt_ids(self.encoder, chat)) + new_tokens <= limit
+    def has_room(self, chat: Chat) -> bool:
+        """For the prompt, and a quarter of the context for the answer."""
+        return len(self.prompt_format.chat_prompt_ids(self.encoder, chat)) <= 0.75 * self._limit
 
-    def showcase(self, holdout: Tokens) -> list[dict[str, Any]]:
+    def showcase(self, holdout: Tokens, rows: pa.RecordBatch) -> list[dict[str, Any]]:
         """Samples for every level of every condition, or else from held-out prompts."""
-        if self.prompt_format.columns or self.prompt_format.is_chat or has_few_beginnings(holdout):
-            limit = context_limit(self.model.config) or float("inf")
-            prompts = [ids for ids in held_out_prompts(holdout, SAMPLES_WITHOUT_CONDITIONS) if len(ids) <= limit]
-            written = zip(prompts, self._continue(prompts, seed=0), strict=True)
-            return [
-                {"conditions": {}, "after": self.encoder.decode(prompt), "text": self._text_after(prompt, ids)}
-                for prompt, ids in written
-            ]
+        if self.prompt_format.is_chat:
+            return self._answers(held_out_chats(rows))
+        if columns := self.prompt_format.columns:
+            return self._samples(
+                ({"fields": {name: each[name] for name in columns}}, self.prompt_format.prompt_ids(self.encoder, each))
+                for each in held_out_values(rows, self.prompt_format)
+            )
+        if has_few_beginnings(holdout):
+            return self._samples(({}, ids) for ids in held_out_prompts(holdout, SAMPLES_WITHOUT_CONDITIONS))
         repeats = SAMPLES_PER_COMBINATION if self.prompt_format.levels else SAMPLES_WITHOUT_CONDITIONS
         asked = [("", values) for values in level_combinations(self.prompt_format.levels) for _ in range(repeats)]
         return [
             {"conditions": values, "text": text} for (_, values), text in zip(asked, self.write(asked), strict=True)
         ]
+
+    def greeting(self) -> str | None:
+        """A chat model's answer to a question that is not from the data, and so may be published."""
+        samples = self._answers([Chat([{"role": "user", "content": GREETING}])] if self.prompt_format.is_chat else [])
+        return samples[0]["messages"][-1]["content"] if samples else None
+
+    def _answers(self, chats: Iterable[Chat]) -> list[dict[str, Any]]:
+        """The `messages` of each end with the model's."""
+        prompts = ((chat._asdict(), self.prompt_format.chat_prompt_ids(self.encoder, chat)) for chat in chats)
+        return [
+            sample | {"messages": [*sample["messages"], self.encoder.chat_template.reply(sample["text"])]}
+            for sample in self._samples(prompts)
+        ]
+
+    def _samples(self, prompts: Iterable[tuple[dict[str, Any], list[int]]]) -> list[dict[str, Any]]:
+        """After the first few that fit. Each comes with what is known of it."""
+        fitting = list(islice((each for each in prompts if len(each[1]) <= self._limit), SAMPLES_WITHOUT_CONDITIONS))
+        drawn = self._continue([prompt for _, prompt in fitting], seed=0)
+        return [
+            {"conditions": {}, **known, "after": self.encoder.decode(prompt), "text": self._text_after(prompt, ids)}
+            for (known, prompt), ids in zip(fitting, drawn, strict=True)
+        ]
+
+    @property
+    def _limit(self) -> float:
+        return context_limit(self.model.config) or float("inf")
 
     def _continue(self, prompts: list[list[int]], seed: int, watch: Watcher | None = None) -> list[list[int]]:
         limit = context_limit(self.model.config)

@@ -15,6 +15,7 @@ TEXTS = 8
 MOST_TOKENS = 128
 # It has several tokens under any tokenizer, so there is always something to score.
 PLAIN_SENTENCE = "The kiln was hot, and the clay was ready."
+GREETING = "Hello!"
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,17 @@ class Reference:
     most_tokens: int = 8
     loss: float | None = None
     format: int = 1
+    greeting: str | None = None
+    """What a chat model answered to GREETING. Unlike the texts, it is for the card."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls(**json.loads(path.read_bytes()))
 
 
-def write_reference(model: Path, held_out: "pa.RecordBatch", scorer: "Scorer", out: Path) -> None:
+def write_reference(
+    model: Path, held_out: "pa.RecordBatch", scorer: "Scorer", out: Path, greeting: str | None = None
+) -> None:
     """It keeps texts and not ids, so that it vouches for the tokenizer too."""
     import numpy as np
     from tokenizers import Tokenizer
@@ -45,5 +50,5 @@ def write_reference(model: Path, held_out: "pa.RecordBatch", scorer: "Scorer", o
     most_tokens = inputs.shape[1] + 1
     rows = (tokenizer.encode(text, add_special_tokens=False).ids[:most_tokens] for text in texts)
     loss, tokens = scorer.summed_losses([[(np.array(ids), np.arange(len(ids)) > 0) for ids in rows if len(ids) > 1]])
-    reference = Reference(texts, most_tokens, float(loss[0] / tokens[0]))
+    reference = Reference(texts, most_tokens, float(loss[0] / tokens[0]), greeting=greeting)
     (out / REFERENCE_FILE).write_text(json.dumps(asdict(reference)))

@@ -35,7 +35,7 @@ class Evaluation(Artifact):
         return {"holdout_loss": self.holdout_loss, "holdout_bits_per_byte": self.holdout_bits_per_byte}
 
 
-@stage("evaluate", version=4, result=Evaluation)
+@stage("evaluate", version=5, result=Evaluation)
 def evaluated(
     model: "ExportedModel",
     held_out: "HeldOut",
@@ -53,11 +53,12 @@ def evaluated(
     from lmkiln.evaluation.scoring import Scorer
 
     writer, context_length = TextGenerator.load(model.path, device.value), model.context_length
-    samples = writer.showcase(open_tokens(tokens, "holdout"))
+    rows = sample_rows(sample)
+    samples, greeting = writer.showcase(open_tokens(tokens, "holdout"), rows), writer.greeting()
     (out / SAMPLES_FILE).write_text(json.dumps(samples, ensure_ascii=False, indent=1), "utf-8")
 
-    rows, scorer = sample_rows(sample), Scorer(writer.model, writer.encoder, writer.prompt_format, context_length)
-    write_reference(model.path, rows, scorer, out)
+    scorer = Scorer(writer.model, writer.encoder, writer.prompt_format, context_length)
+    write_reference(model.path, rows, scorer, out, greeting)
     swaps = level_swaps(rows[:ROWS_FOR_CONDITIONS], writer.encoder, writer.prompt_format)
     conditions = judge_conditions(swaps, scorer.summed_losses, context_length)
     scores = scorer.scores(rows)
@@ -91,5 +92,8 @@ def evaluated_base(
 
 
 def read_samples(evaluation: Artifact) -> list[dict[str, Any]]:
-    """Each has the `conditions` that it was asked for, and its `text`; some have the prompt that it came `after`."""
+    """Each has the `conditions` that it was asked for, and its `text`; some have the prompt that it came `after`.
+
+    A chat's has its `messages` and `tools`, and one from a template with columns has their values as `fields`.
+    """
     return json.loads((evaluation.path / SAMPLES_FILE).read_bytes())

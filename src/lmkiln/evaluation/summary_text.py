@@ -1,12 +1,15 @@
 """Scores, samples, a run's summary and a sweep's ranking in words."""
 
+import json
 import shlex
 from typing import Any
 
 from lmkiln.recipe.grid import spelled
-from lmkiln.runtime.formatting import columns, counted, printable, spoken_duration
+from lmkiln.runtime.formatting import columns, counted, printable, shortened, spoken_duration
 
 PROMPT_CHARACTERS_SHOWN = 100
+TURNS_SHOWN = 3
+FIELD_CHARACTERS = 60
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 240
@@ -24,7 +27,23 @@ def score_line(metrics: dict[str, Any]) -> str:
     return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte{base}"
 
 
+def sample_lines(sample: dict[str, Any], most: int) -> list[str]:
+    """For a screen: a chat's last turns, or any other sample as one. Each may still hold line ends."""
+    if "messages" not in sample:
+        return [shortened(sample_line(sample), most)]
+    *earlier, answer = map(_turn_line, sample["messages"][-TURNS_SHOWN:])
+    return [*(shortened(turn, PROMPT_CHARACTERS_SHOWN) for turn in earlier), shortened(answer, most)]
+
+
+def _turn_line(message: dict[str, Any]) -> str:
+    thought = [f"(thinking: {message['reasoning_content']})"] if "reasoning_content" in message else []
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    return " ".join(filter(None, [f"{message['role'].title()}:", *thought, message["content"].strip(), *calls]))
+
+
 def sample_line(sample: dict[str, Any]) -> str:
+    if "messages" in sample:
+        return "".join(f"{_turn_line(message)}\n" for message in sample["messages"])
     conditions = " ".join(f"{name}={level}" for name, level in sample["conditions"].items())
     return (
         f"{conditions}: {sample['text']}"
@@ -58,7 +77,7 @@ def summary_text(summary: Summary) -> str:
     metrics, shown = summary["metrics"], evenly_spread(summary["samples"], SAMPLES_SHOWN)
     lines = [
         "Samples:",
-        *(f"  {printable(sample_line(sample)[:SAMPLE_CHARACTERS])}" for sample in shown),
+        *(line for sample in shown for line in _on_screen(sample)),
         score_line(metrics),
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         verdict_line(summary),
@@ -82,10 +101,20 @@ def verdict_line(summary: Summary) -> str:
     return f"Version {summary['model_version']} was {outcome}. {verdict}{'' if is_as_judged else standing}"
 
 
+def _on_screen(sample: dict[str, Any]) -> list[str]:
+    return [
+        *(f"  {printable(line)}" for line in sample_lines(sample, SAMPLE_CHARACTERS)),
+        *[""] * ("messages" in sample),
+    ]
+
+
 def _generate_command(summary: Summary) -> str:
-    levels = summary["samples"][-1]["conditions"] if summary["samples"] else {}
-    conditions = [word for name, level in levels.items() for word in ("--condition", f"{name}={level}")]
-    return shlex.join(["lmkiln", "generate", f"{summary['name']}@{summary['model_version']}", *conditions])
+    model, sample = f"{summary['name']}@{summary['model_version']}", (summary["samples"] or [{"conditions": {}}])[-1]
+    if "messages" in sample:
+        return shlex.join(["lmkiln", "chat", model])
+    fields = {name: " ".join(value.split())[:FIELD_CHARACTERS] for name, value in sample.get("fields", {}).items()}
+    values = (printable(f"{name}={value}") for name, value in (fields | sample["conditions"]).items())
+    return shlex.join(["lmkiln", "generate", model, *(word for value in values for word in ("--condition", value))])
 
 
 def ranking_text(sweep: dict[str, Any]) -> str:

@@ -10,13 +10,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lmkiln.data.templates import PROMPT_FORMAT_FILE
+from lmkiln.data.templates import PROMPT_FORMAT_FILE, load_prompt_format
 from lmkiln.data.tokens import TokenFiles
 from lmkiln.models.files import VOCABULARY_KEYS, fetch_model
 from lmkiln.recipe.schema import Sampling
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.stage import stage
+from lmkiln.tokenizer.chat_template import ship_template
 from lmkiln.tokenizer.definition import Json, read_json
 
 GENERATION_FILE = "generation_config.json"
@@ -44,7 +45,7 @@ class ExportedModel(Artifact):
     context_length: int
 
 
-@stage("export", version=3, result=ExportedModel)
+@stage("export", version=4, result=ExportedModel)
 def exported_model(
     weights: Artifact,
     tokenizer: Artifact,
@@ -72,6 +73,8 @@ def exported_model(
     padding = {"pad_token_id": kept["pad_token_id"]} if "pad_token_id" in kept else {}
     own = generation_options(sampling, tokens.end_id)
     _write_json(out / GENERATION_FILE, kept | own | padding | _special_ids(ids | kept, tokens))
+    if tokens.is_chat:
+        ship_template(out, tokens.template_uses, load_prompt_format(out).system)
     pin_tokenizer_class(out, config["model_type"])
     for path in out.rglob("*.safetensors"):
         # safetensors writes through a temporary file, which only its owner may read.
@@ -105,9 +108,11 @@ def _settings(folder: Path | None, name: str) -> Json:
 def _special_ids(settings: Json, tokens: TokenFiles) -> Json:
     """The base's own, unless it has no start token or training taught it another end."""
     start, ends, end_id = settings.get("bos_token_id"), settings.get("eos_token_id"), tokens.end_id
+    kept = ends if isinstance(ends, list) and end_id in ends else []
+    ends = list(dict.fromkeys([*kept, end_id, *tokens.other_end_ids]))
     return {
         "bos_token_id": tokens.opening_id if start is None else start,
-        "eos_token_id": ends if isinstance(ends, list) and end_id in ends else end_id,
+        "eos_token_id": ends if kept or tokens.other_end_ids else end_id,
     }
 
 

@@ -16,12 +16,14 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from markdown_it import MarkdownIt
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, WITHHELD, PromptFormat, opening_id
+from lmkiln.evaluation.reference import GREETING
 from lmkiln.publishing.release import CARD_FILE, SCORE_NAMES, Release
 from lmkiln.recipe.prompt import TEXT, Placeholder, parse_template
 from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.training import Execution
 from lmkiln.recipe.yaml_text import format_yaml, parse_yaml
 from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.formatting import printable_lines
 from lmkiln.runtime.redaction import without_secrets
 from lmkiln.sources.hub_datasets import HUB_URL
 from lmkiln.sources.repos import resolve_repo
@@ -146,7 +148,7 @@ def usage_example(folder: Path, prompt_format: PromptFormat, repo: str) -> str:
         "tokenizer = AutoTokenizer.from_pretrained(repo)",
         "model = AutoModelForCausalLM.from_pretrained(repo)",
         "",
-        *(_chat_inputs(prompt_format) if prompt_format.is_chat else _text_inputs(folder, prompt_format)),
+        *(_chat_inputs(folder, prompt_format) if prompt_format.is_chat else _text_inputs(folder, prompt_format)),
         "length = inputs.input_ids.shape[1]",
         f"output = model.generate(**inputs, max_new_tokens={room})",
         "print(tokenizer.decode(output[0, length:], skip_special_tokens=True))",
@@ -154,10 +156,11 @@ def usage_example(folder: Path, prompt_format: PromptFormat, repo: str) -> str:
     return "\n".join(lines)
 
 
-def _chat_inputs(prompt_format: PromptFormat) -> list[str]:
-    system = '{"role": "system", "content": "The system message"}, ' if prompt_format.system == WITHHELD else ""
+def _chat_inputs(folder: Path, prompt_format: PromptFormat) -> list[str]:
+    needs_system = prompt_format.system == WITHHELD and not load_encoder(folder).chat_template.has_default_system
+    system = '{"role": "system", "content": "The system message"}, ' if needs_system else ""
     return [
-        f'messages = [{system}{{"role": "user", "content": "Hello!"}}]',
+        f'messages = [{system}{{"role": "user", "content": {_literal(GREETING)}}}]',
         # transformers 4 gives only the ids unless it is asked for a dict.
         'options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}',
         "inputs = tokenizer.apply_chat_template(messages, **options)",
@@ -212,6 +215,7 @@ def model_card(release: Release, folder: Path, repo: str, settings: Publishing, 
         _origin(release, metadata),
         "## Usage",
         _fenced(usage_example(folder, prompt_format, repo), "python"),
+        *_sample(release.reference.greeting),
         *_prompt(prompt_format),
         *_files(files, repo),
         *_scores(release),
@@ -240,6 +244,11 @@ def _origin(release: Release, metadata: Metadata) -> str:
     base = f"[`{name}`]({hub_page(name)})" if (name := metadata.get("base_model")) else "an unpublished model"
     how = f"fine-tuned from {base}" if release.recipe.get("model", {}).get("pretrained") else "trained from scratch"
     return f"Version {release.version} of `{release.recipe['name']}`, a causal language model {how} with lmkiln."
+
+
+def _sample(answer: str | None) -> list[str]:
+    turns = printable_lines(f"User: {GREETING}\nAssistant: {answer}")
+    return [] if answer is None else ["## Sample", _fenced(turns, "text")]
 
 
 def _prompt(prompt_format: PromptFormat) -> list[str]:

@@ -1,5 +1,6 @@
 """A tokenizer's chat template: prompts, examples and replies, each worked out in the confined process."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.sandbox import OverLimit, confined, limited_memory
 from lmkiln.tokenizer.chat_preambles import WITHOUT_SYSTEM, with_defaults, with_preambles
 from lmkiln.tokenizer.chat_turns import Chat, Dialect, Inexact, Pieces, TurnFinder
+from lmkiln.tokenizer.definition import CONFIG_FILE, read_json
 from lmkiln.tokenizer.jinja_sandbox import LIMITS, MOST_BYTES, InvalidTemplate, Message, RefusedChat
 from lmkiln.tokenizer.spellings import Spellings
 
@@ -83,18 +85,12 @@ def bad_chat(chats: Sequence[Chat], row: int, cause: str) -> BadChat:
 
 def ship_template(folder: Path, uses: Mapping[str, int], system: str | None) -> None:
     """Makes an exported tokenizer's template write, for any caller, the prompts that training saw."""
-    import json
-
-    from lmkiln.tokenizer.definition import CHAT_TEMPLATE_FILE, CONFIG_FILE, read_json
-
     config = read_json(folder / CONFIG_FILE)
     switches = [thinking for thinking in (None, False, True) if f"thinking {thinking}" in uses]
     source = _source_in(config)
     shipped = with_defaults(with_preambles(source, uses), system, switches[0] if len(switches) == 1 else None)
     if shipped != source:
         (folder / CONFIG_FILE).write_text(json.dumps(config | {"chat_template": shipped}, indent=2) + "\n")
-        if (folder / CHAT_TEMPLATE_FILE).exists():
-            (folder / CHAT_TEMPLATE_FILE).write_text(shipped, "utf-8")
 
 
 def _source_in(config: Mapping[str, Any]) -> str:

@@ -19,7 +19,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from lmkiln.evaluation.stage import SAMPLES_FILE
-from lmkiln.evaluation.summary_text import evenly_spread, sample_line, score_line
+from lmkiln.evaluation.summary_text import evenly_spread, sample_lines, score_line
 from lmkiln.runtime.formatting import printable, shortened
 from lmkiln.tracking.changes import Changes
 from lmkiln.tracking.client import REVIEW_FILE
@@ -41,6 +41,7 @@ PAGE = """<!DOCTYPE html>
 body { font: 13px/1.35 sans-serif; margin: 6px; color: #111; background: white; overflow-wrap: anywhere }
 p, ul { margin: 6px 0 } h1, h2 { font-size: 14px; margin: 10px 0 2px } img { width: 100%; max-width: 600px }
 table { border-collapse: collapse } #samples { width: 100%; table-layout: fixed }
+#samples td { white-space: pre-line }
 th, td { text-align: left; vertical-align: top; padding: 3px 10px 3px 0; border-bottom: 1px solid #ddd }
 </style>
 {{ headline }}
@@ -129,7 +130,8 @@ def loss_plot(history: list[Event]) -> str:
 def _samples(client: MlflowClient, run: Run) -> list[str]:
     """Samples are drawn in one order, so under the same conditions the two columns answer the same prompts."""
     samples = json.loads(_artifact_text(client, run, SAMPLES_FILE) or "[]")
-    return [_shown(sample_line(sample), SAMPLE_CHARACTERS) for sample in evenly_spread(samples, SAMPLES_SHOWN)]
+    shown = (sample_lines(sample, 2 * SAMPLE_CHARACTERS) for sample in evenly_spread(samples, SAMPLES_SHOWN))
+    return ["\n".join(_shown(line, SAMPLE_CHARACTERS) for line in lines) for lines in shown]
 
 
 def _shown(text: str, most: int) -> str:

@@ -160,9 +160,16 @@ def _letters(text: str) -> str:
 def chat_to_answer(messages: Any, tools: Any = None) -> Chat:
     """From a caller's messages and tools, in any spelling that a file may have."""
     try:
-        chat = Chat(linked(read_messages(messages, "messages", {})), read_tools(tools, "tools") if tools else None)
+        chat = Chat(
+            linked(read_messages(_as_list(messages), "messages", {})),
+            read_tools(_as_list(tools), "tools") if tools else None,
+        )
     except BadRow as error:
         raise KilnError(f"The chat cannot be read: {error.fault.cause}.") from None
     if not chat.messages or chat.messages[-1]["role"] not in ("user", "tool"):
         raise KilnError("The chat has nothing to answer. End it with the user's message or a tool's result.")
     return chat
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
