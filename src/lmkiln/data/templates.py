@@ -175,6 +175,9 @@ class PromptFormat:
         ids, _, in_answer = encoder.encode_pieces([[prompt, "a" if prompt[-1:].isspace() else ""]])
         return ids[~in_answer].tolist()
 
+    def stop_id(self, encoder: Encoder) -> int:
+        return self.stop_ids(encoder)[0]
+
     def stop_ids(self, encoder: Encoder) -> list[int]:
         """The tokens with which the model ends what it writes. The first is the usual one."""
         if not self.is_chat:

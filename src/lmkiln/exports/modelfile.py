@@ -14,6 +14,7 @@ from lmkiln.recipe.prompt import TEXT, Placeholder, parse_template
 from lmkiln.recipe.schema import Sampling
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import printable
+from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.encoder import Encoder
 
 MARKER = "LmkilnMessage"
@@ -108,7 +109,7 @@ def _chat_template(encoder: Encoder, system: str | None, opening: str) -> Templa
         """The wording before, between and after the messages."""
         messages = [{"role": role, "content": f"{MARKER}{number}"} for number, role in enumerate(roles)]
         default = [{"role": "system", "content": system}] if system and roles[0] != "system" else []
-        rendered = encoder.spellings.reveal(encoder.chat_template.prompt([*default, *messages]))
+        rendered = encoder.spellings.reveal(encoder.chat_template.prompt(Chat([*default, *messages])))
         wording = re.split(rf"{MARKER}(\d)", rendered)
         if wording[1::2] != list(map(str, range(len(roles)))):
             raise _no_go_template("it leaves out, repeats or moves a message")
