@@ -173,7 +173,7 @@ def test_the_report_shows_what_went_and_no_personal_detail(prepare):
     assert prepared.texts() == [f"{prose(seed=seed)}\nWrite to [EMAIL] about that." for seed in range(5)]
     assert prepared.dropped()["language: not en"] >= 1 and sum(prepared.dropped().values()) == 4
     assert "pii masked e-mail addresses: 6, such as rows.jsonl, line 1" in prepared.report()
-    assert "c4 removed lines (no end of a sentence): 6, such as rows.jsonl, line 1: 'Menu [EMAIL]'" in prepared.report()
+    assert "c4 removed lines (no end of a sentence): 6, such as 'Menu [EMAIL]' in the document at" in prepared.report()
     assert r"'\[PHONE\] Am frühen" in (markdown := prepared.report(markdown=True)) and "c4 removed" in markdown
     assert not re.search("ann|7946", markdown + json.dumps(prepared.documents.counts["dropped"]))
 

@@ -81,6 +81,7 @@ def test_a_new_file_displaces_one_at_most_and_a_higher_limit_only_adds(resolve, 
     assert resolve([folder, folder / "*.txt"], limit="20kB").size == 20_000
 
 
+@pytest.mark.long
 def test_a_hub_data_set_of_large_files_gives_its_first_row_groups(hub):
     data = parquet(row_group_size=100)
     hub.add_commit("me/set", {f"data/train-0000{n}-of-00003.parquet": data for n in range(3)}, "dataset")
@@ -89,13 +90,18 @@ def test_a_hub_data_set_of_large_files_gives_its_first_row_groups(hub):
     assert 150_000 < sum(hub.sent) < 250_000
 
 
-@pytest.mark.parametrize("place", ["hub", "bucket"])
+@pytest.mark.parametrize("place", ["hub", "web", "bucket"])
 def test_parquet_is_cut_between_row_groups_and_fetched_once(resolve, hub, bucket, place):
     hub.add_commit("me/set", {"a.parquet": (data := parquet(row_group_size=100))}, "dataset")
     bucket.put_object(Key="a.parquet", Body=data)
-    url = "hf://datasets/me/set/a.parquet" if place == "hub" else f"s3://{bucket.name}/a.parquet"
+    url = {
+        "hub": "hf://datasets/me/set/a.parquet",
+        "web": f"{hub.url}/datasets/me/set/resolve/main/a.parquet",
+        "bucket": f"s3://{bucket.name}/a.parquet",
+    }[place]
     with dry_running(), pytest.raises(WouldBuild):
         resolve(url, limit="200kB")
+    hub.throttled["a.parquet"] = {}
     (file,) = resolve(url, limit="200kB").files
     assert pq.read_table(file.path).to_pydict() == {"text": TEXTS[:300], "id": list(range(300))}
     assert resolve(url, limit="200kB").cached
@@ -117,6 +123,13 @@ def test_json_lines_are_cut_at_a_line_end(resolve, tmp_path, site, name, pack):
     head = source.files[0].path.read_bytes()
     assert JSONL.startswith(head) and head.endswith(b"\n") and 190_000 < len(head) < 400_000
     assert not source.files[0].kind.compression and f"kB of {name}." in source.notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
+def test_lines_are_cut_as_windows_saves_them(resolve, tmp_path, encoding):
+    data = ('{"text": "café"}\r\n' * 100).encode(encoding)
+    head = resolve(saved(tmp_path / "data", {"A.JSONL": data}), limit="1kB").files[0].path.read_bytes()
+    assert data.startswith(head) and head.endswith(b"}\r\n") and len(head) > 980
 
 
 def test_a_table_is_never_cut_inside_a_cell(resolve, tmp_path):
@@ -175,6 +188,7 @@ def test_nothing_is_downloaded_unless_all_of_it_has_room(resolve, hub, bucket, s
     assert resolve(places[:2]).cached
 
 
+@pytest.mark.long
 def test_a_short_run_stops_before_a_huge_download_and_names_a_limit(hub, monkeypatch):
     monkeypatch.setattr("lmkiln.sources.limit.ALWAYS_FETCHED_BYTES", 1000)
     hub.add_commit("me/set", {"a.jsonl": JSONL}, "dataset")

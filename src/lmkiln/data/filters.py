@@ -175,9 +175,8 @@ def _drop(left: "Cleaned", name: str, faults: Faults) -> None:
 
 
 def _note_removed(left: "Cleaned", what: str, indices: np.ndarray, texts: pa.Array) -> None:
-    examples = (
-        f"{left.place(index)}: {left.excerpt(text.as_py())}" for index, text in zip(indices, texts, strict=True)
-    )
+    found = zip(indices, texts, strict=True)
+    examples = (f"{left.excerpt(text.as_py())} in the document at {left.place(index)}" for index, text in found)
     _note(left, what, len(indices), examples)
 
 

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, bytes_of, join_runs, lengths_of
 from lmkiln.data.cleaning import Cleaned, RowCleaner, resolve_cleaning
-from lmkiln.data.counts import add_counts, describe_drops
+from lmkiln.data.counts import add_counts, describe_drops, describe_edits
 from lmkiln.data.examples import distinct_tokens, pack_ids
 from lmkiln.data.preprocessing import is_uncompressed
 from lmkiln.data.readers.reading import ReadReport, Rows, describe_reading, read_shard
@@ -200,7 +200,7 @@ def describe_records(result: Counts) -> list[str]:
 
 def _describe_input(counts: Counts) -> list[str]:
     total = f"Documents: {counts['documents_in']:,} in, {counts['documents']:,} out, with {counts['tokens']:,} tokens."
-    return [*counts["notes"], total, *describe_drops(counts)]
+    return [*counts["notes"], total, *describe_drops(counts), *describe_edits(counts)]
 
 
 def _documents(

@@ -141,7 +141,7 @@ def _require_lines(file: BinaryIO, kind: Kind) -> None:
         raise Uncuttable("it is not UTF-8 text")
     if kind.format in ("json", "jsonl"):
         try:
-            json.loads(first)
+            json.loads(first.decode("utf-8-sig", "replace"))
         except (ValueError, RecursionError):
             raise Uncuttable("it does not have a JSON record on each line") from None
 
