@@ -10,7 +10,7 @@ END = 0
 
 
 class Stream:
-    prompted, opening_id = False, END
+    prompted, opening_id, feedback = False, END, "none"
 
     def __init__(self, length):
         self.stream_length = length
@@ -22,7 +22,7 @@ class Stream:
 class Prompted:
     """Example n is a prompt of n + 1, n words and the end token."""
 
-    prompted = True
+    prompted, feedback = True, "none"
 
     def count_longer(self, length):
         return sum(number + 2 > length for number in range(10))

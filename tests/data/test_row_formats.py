@@ -173,7 +173,7 @@ def test_what_is_learned(prepare, smollm, name, expected):
 
 def desirable(prepared, split_name="train"):
     tokens = open_tokens(prepared.tokens, split_name)
-    return list(map(tokens.is_desirable, range(len(tokens))))
+    return tokens.desirable.tolist()
 
 
 def test_a_label_is_about_the_last_answer_unless_all_are_true(prepare, smollm):

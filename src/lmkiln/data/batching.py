@@ -99,14 +99,28 @@ class TrainingSet:
     context_length: int
 
     def __len__(self) -> int:
-        return len(self.tokens) if self.tokens.prompted else -(-self.tokens.stream_length // self.context_length)
+        """In rows, of which a pair is one."""
+        tokens = self.tokens
+        return len(tokens) // self.together if tokens.prompted else -(-tokens.stream_length // self.context_length)
+
+    @property
+    def together(self) -> int:
+        """The examples in a row."""
+        return 2 if self.tokens.feedback == "pairs" else 1
 
     def step(self, index: int, batch_size: int, seed: int) -> Examples:
-        """A step may span two epochs, so every step is full and every epoch has each example once."""
+        return self.examples(self.numbers(index, batch_size, seed))
+
+    def numbers(self, index: int, batch_size: int, seed: int) -> np.ndarray:
+        """Of a step's examples. It may span two epochs, so every step is full and every epoch has each example once."""
         count, first = len(self), index * batch_size
         epochs, places = np.divmod(np.arange(first, first + batch_size), count)
         spanned = range(first // count, (first + batch_size - 1) // count + 1)
-        chosen = np.concatenate([shuffled(places[epochs == epoch], count, seed, epoch) for epoch in spanned]).tolist()
+        rows = np.concatenate([shuffled(places[epochs == epoch], count, seed, epoch) for epoch in spanned])
+        return members_of(rows, self.together)
+
+    def examples(self, numbers: np.ndarray) -> Examples:
+        chosen = numbers.tolist()
         return Examples.of(list(map(self._example, chosen))) if self.tokens.prompted else self._rows(chosen)
 
     @cached_property

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmkiln.data.arrays import as_numpy, join_runs, lengths_of, offsets_of
-from lmkiln.data.chats import MESSAGES, predicted_texts
+from lmkiln.data.chats import LABEL, MESSAGES, feedback_of, predicted_texts
 from lmkiln.data.counts import add_counts
 from lmkiln.data.documents import Documents, holds_chats, in_split, read_documents
 from lmkiln.data.examples import varied_rows
@@ -32,6 +32,8 @@ from lmkiln.tokenizer.encoder import load_encoder
 SCORED_BYTES = 2**17
 # One-word texts would else bring a hundred thousand prompts along.
 MOST_ROWS = 4096
+# A pair or a label is one observation however long it is, and an accuracy needs many.
+FEWEST_JUDGEMENTS = 256
 # Neighbouring passages are scored as one text, so that a long context counts, but no book fills the sample alone.
 JOINED_BYTES = 8192
 MOST_CHARACTERS = 2 * JOINED_BYTES
@@ -92,9 +94,9 @@ class HeldOut:
         return rows
 
     def sizes(self, rows: pa.RecordBatch) -> np.ndarray:
-        """The bytes of each row that carry loss under this recipe."""
+        """The bytes of each row that carry loss under this recipe. A bad answer has none."""
         before, _ = PromptFormat(self.prompt.template if self.prompt else None).around_text({})
-        return lengths_of(predicted_texts(rows)) + len(split_trailing_space(before)[1])
+        return (lengths_of(predicted_texts(rows)) + len(split_trailing_space(before)[1])) * has_good_answer(rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,11 @@ def sample_rows(sample: HoldoutSample) -> pa.RecordBatch:
     if not sample.rows:
         raise KilnError(ALL_SEEN if sample.bytes else NO_HOLDOUT)
     return read_rows(sample.path / SAMPLE_FILE)
+
+
+def has_good_answer(rows: pa.RecordBatch) -> np.ndarray:
+    """All but the chats whose label is false."""
+    return as_numpy(rows[LABEL]) if feedback_of(rows) == "marks" else np.ones(len(rows), bool)
 
 
 def write_rows(rows: pa.RecordBatch, path: Path) -> None:
@@ -154,7 +161,8 @@ def lowest_hashes(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
         rows = _first_rows(rows if lowest is None else pa.concat_batches([lowest, rows]), MOST_ROWS)
         rows = _shortened(rows)
         sizes = sum(lengths_of(column) for column in rows.columns if pa.types.is_large_string(column.type))
-        lowest = rows.filter(np.cumsum(sizes) - sizes < SCORED_BYTES)
+        fewest = 0 if feedback_of(rows) == "none" else FEWEST_JUDGEMENTS
+        lowest = rows.filter((np.cumsum(sizes) - sizes < SCORED_BYTES) | (np.arange(len(rows)) < fewest))
     return lowest
 
 

@@ -7,7 +7,7 @@ have a fourth, with a byte for each example.
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 
@@ -87,7 +87,6 @@ class Tokens:
         self._first_tokens = [0, *accumulate(shard.counts[f"{split_name}_tokens"] for shard in self._shards)]
         self.stream_length = self._first_tokens[-1]
         self._mapped = lru_cache(MAPPED_SHARDS)(self._map)
-        self._mapped_flags = lru_cache(MAPPED_SHARDS)(self._map_flags)
 
     def __len__(self) -> int:
         return self._first_examples[-1]
@@ -117,10 +116,12 @@ class Tokens:
         shard = bisect_right(self._first_examples, index) - 1
         return int(self._mapped(shard)[1]["bytes"][index - self._first_examples[shard]])
 
-    def is_desirable(self, index: int) -> bool:
-        """False for the rejected one of a pair, and for a label that is false."""
-        shard = bisect_right(self._first_examples, index) - 1
-        return self.feedback == "none" or bool(self._mapped_flags(shard)[index - self._first_examples[shard]])
+    @cached_property
+    def desirable(self) -> np.ndarray:
+        """Of each example. False for the rejected one of a pair, and for a label that is false."""
+        if self.feedback == "none" or not self._shards:
+            return np.ones(len(self), bool)
+        return np.concatenate([np.fromfile(desirable_file(each.path, self._split_name), bool) for each in self._shards])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids, and which of them carry loss."""
@@ -153,9 +154,6 @@ class Tokens:
             hashes, numbers = hashes[lowest], numbers[lowest]
         return numbers
 
-    def _map_flags(self, shard: int) -> np.ndarray:
-        return _map_file(desirable_file(self._shards[shard].path, self._split_name), np.dtype(bool))
-
     def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         folder, split_name = self._shards[shard].path, self._split_name
         masks = _map_file(mask_file(folder, split_name), np.dtype(bool)) if self._is_chat else None
@@ -164,6 +162,40 @@ class Tokens:
             _map_file(index_file(folder, split_name), INDEX_ENTRY),
             masks,
         )
+
+
+class DesirableTokens(Tokens):
+    """Of pairs or labelled chats, the good answers alone, as if they were plain chats."""
+
+    def __init__(self, tokens: TokenFiles, split_name: SplitName) -> None:
+        super().__init__(tokens, split_name)
+        self._all, self.feedback = Tokens(tokens, split_name), "none"
+        self._numbers = np.flatnonzero(self._all.desirable)
+        self._lengths, sizes = (self._column(name)[self._numbers] for name in ("length", "bytes"))
+        self.longest, self.stream_length = int(self._lengths.max(initial=0)), int(self._lengths.sum())
+        self.total_text_bytes = int(sizes.sum())
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def count_longer(self, length: int) -> int:
+        return int((self._lengths > length).sum())
+
+    def count_unlearned(self, length: int) -> int:
+        longer = np.flatnonzero(self._lengths > length).tolist()
+        return sum(not self.example(number)[1][1:length].any() for number in longer)
+
+    def by_hash(self) -> Iterator[int]:
+        return (int(self._numbers.searchsorted(each)) for each in self._all.by_hash() if self._all.desirable[each])
+
+    def text_bytes_of(self, index: int) -> int:
+        return self._all.text_bytes_of(int(self._numbers[index]))
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._all.example(int(self._numbers[index]))
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, int), *(self._mapped(shard)[1][name] for shard in range(len(self._shards)))])
 
 
 def require_holdout(tokens: TokenFiles) -> None:
@@ -175,6 +207,10 @@ def open_tokens(tokens: TokenFiles, split_name: SplitName) -> Tokens:
     if split_name == "holdout":
         require_holdout(tokens)
     return Tokens(tokens, split_name)
+
+
+def open_desirable(tokens: TokenFiles, split_name: SplitName) -> Tokens:
+    return open_tokens(tokens, split_name) if tokens.feedback == "none" else DesirableTokens(tokens, split_name)
 
 
 def _map_file(path: Path, dtype: np.dtype) -> np.ndarray:

@@ -14,12 +14,17 @@ CONFIDENCE = 0.95
 # One has no spread to tell chance by.
 FEWEST_TEXTS = 2
 MOST_BLOCKS = 16
-# Of one row. Lost bytes are those that its tokens do not give back.
-SCORE = np.dtype([("nats", "<f8"), ("tokens", "<i8"), ("lost_bytes", "<i8")])
+# Of one row. Lost bytes are those that its tokens do not give back. Only the last is of a bad answer.
+SCORE = np.dtype([("nats", "<f8"), ("tokens", "<i8"), ("lost_bytes", "<i8"), ("rejected_nats", "<f8")])
 
 
 class NotComparable(KilnError):
     """Its message says why, to follow a colon."""
+
+
+def as_scores(stored: list[list[float]]) -> np.ndarray:
+    """An earlier release stored no fourth value."""
+    return np.array([(*row, 0)[:4] for row in stored], SCORE)
 
 
 def bits_of(scores: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ tolerance there, on the champion's own holdout, or on that of an earlier champio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -50,25 +51,42 @@ class Finding:
     """Those that the candidate has not beaten, and that its successors must keep up with."""
 
 
-def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, tolerance: float, device: str) -> Finding:
-    screening, same_recipe = (
-        Screening(corpus, champion.record),
-        champion.record.recipe in (None, candidate.record.recipe),
-    )
+class Evidence(NamedTuple):
+    """The held-out rows that two models are compared on, and how sure of a gain the gate must be."""
+
+    whole: pa.RecordBatch | None
+    new: pa.RecordBatch | None
+    own: pa.RecordBatch
+    """The champion's."""
+    confidence: float
+
+
+def evidence_for(candidate: Entrant, champion: Entrant, corpus: Corpus) -> Evidence | Finding:
+    """A finding, if the data alone decides."""
+    screening, same_recipe = Screening(corpus, champion.record), _same_recipe(candidate, champion)
     # It may well score better, having had more steps. But junk is no reason for a new champion.
     if screening.new and same_recipe and (junk := screening.junk_in(screening.new)).share > 0.5:
         return Finding(
             False, f"Most of the text that is new since version {champion.version} {screening.describe(junk)}."
         )
-
     (whole, new), own = _todays_text(candidate.record, screening), _champions_text(candidate.record, screening)
+    return Evidence(whole, new, own, CONFIDENCE_WITH_MORE_TEXT if screening.new_share > MORE_TEXT else CONFIDENCE)
+
+
+def _same_recipe(candidate: Entrant, champion: Entrant) -> bool:
+    return champion.record.recipe in (None, candidate.record.recipe)
+
+
+def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, tolerance: float, device: str) -> Finding:
+    if isinstance(evidence := evidence_for(candidate, champion, corpus), Finding):
+        return evidence
+    (whole, new, own, confidence), same_recipe = evidence, _same_recipe(candidate, champion)
     earlier = [each.only(_in_corpus(each.rows, candidate.record)) for each in champion.baselines if same_recipe]
     earlier = [each.only(_fair_to(candidate.record, each.rows)) for each in earlier if len(each.rows)]
 
     samples = [whole, new, own, *(each.rows for each in earlier)]
     ours = candidate.model.bits(samples, corpus, device)
     theirs = [*champion.model.bits(samples[:3], corpus, device), *(each.bits for each in earlier)]
-    confidence = CONFIDENCE_WITH_MORE_TEXT if screening.new_share > MORE_TEXT else CONFIDENCE
     on_whole, on_new, *on_kept = (
         _compare(*each, corpus, confidence) for each in zip(samples, ours, theirs, strict=True)
     )

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import pyarrow as pa
 
+from lmkiln.data.chats import feedback_of
 from lmkiln.data.holdout import plain_rows
 from lmkiln.data.rereading import Corpus
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, load_prompt_format
 from lmkiln.evaluation.comparison import SCORE, NotComparable, bits_of
+from lmkiln.evaluation.preferences import Preferences
 from lmkiln.runtime.errors import KilnError, first_line
 from lmkiln.runtime.formatting import shortened
 from lmkiln.store.disk_space import DiskFull
@@ -68,6 +70,11 @@ class ScoredModel:
         for some, (found, _), score in zip(bits, framed, scores, strict=True):
             some[found] = bits_of(score)
         return bits
+
+    def preferences(self, rows: pa.RecordBatch | None, base: "ScoredModel", device: str) -> Preferences | None:
+        if not rows or feedback_of(rows) == "none":
+            return None
+        return Preferences.of(rows, self.score([rows], device)[0], base.score([rows], device)[0])
 
     def _load(self, device: str) -> "Scorer":
         from lmkiln.evaluation.scoring import Scorer

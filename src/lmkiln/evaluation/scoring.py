@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -19,24 +18,22 @@ from lmkiln.data.templates import PromptFormat, opening_id
 from lmkiln.evaluation.comparison import SCORE
 from lmkiln.evaluation.validation_set import windows
 from lmkiln.models.kernels import fuse_activations, quick_fp32
-from lmkiln.models.loss import SummedLoss, hidden_states
+from lmkiln.models.loss import SummedLoss, hidden_states, target_log_probs
 from lmkiln.models.probe import fast_path_obstacle
 from lmkiln.runtime.progress import progress
 from lmkiln.tokenizer.encoder import Encoder
 
 TOKENS_PER_PASS = 4096
 LOGITS_AT_ONCE = 2**25
-# A target's id carries the number of its group above these bits, and so keeps it through any layout.
-ID_BITS = 32
 
 
 def framed_rows(
-    rows: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat, context_length: int
+    rows: pa.RecordBatch, encoder: Encoder, prompt_format: PromptFormat, context_length: int, desirable: bool = True
 ) -> tuple[list[list[Example]], list[int]]:
     """Each row's windows, and the bytes that its tokens do not give back.
 
     Every token is predicted once whatever the context, so that a short one cannot win by being asked less.
-    A chat may have several examples. Of a pair, only the chosen one counts.
+    A chat may have several examples. Only those that are `desirable` are given, or only the others.
     """
     prompt_format = replace(prompt_format, is_chat=MESSAGES in rows.schema.names)
     encoded = encode_examples(rows, np.arange(len(rows)), encoder, prompt_format)
@@ -48,7 +45,7 @@ def framed_rows(
     said = learned_texts(encoded.pieces, encoder) if isinstance(encoded, ChatExamples) else rows["text"].to_pylist()
     framed: list[list[Example]] = [[] for _ in range(len(rows))]
     lost = [0] * len(rows)
-    for number in np.flatnonzero(encoded.desirable | (feedback_of(rows) != "pairs")):
+    for number in np.flatnonzero(encoded.desirable == desirable):
         row = encoded.first_rows[number]
         framed[row] += windows(*examples[number], opening_id(encoder), context_length)
         lost[row] += _lost_bytes(said[number], texts[number], encoder)
@@ -87,19 +84,24 @@ class Scorer:
     def scores(self, rows: pa.RecordBatch) -> np.ndarray:
         scores = np.zeros(len(rows), SCORE)
         windows, scores["lost_bytes"] = self.framed(rows)
-        scores["nats"], scores["tokens"] = self.summed_losses(windows)
+        if feedback_of(rows) != "none":
+            # In one go, so that a pair's prompt is computed once.
+            windows += framed_rows(rows, self.encoder, self.prompt_format, self.context_length, desirable=False)[0]
+        nats, tokens = self.summed_losses(windows)
+        scores["nats"], scores["tokens"] = nats[: len(rows)], tokens[: len(rows)]
+        scores["rejected_nats"][: len(nats) - len(rows)] = nats[len(rows) :]
         return scores
 
     @torch.no_grad()
     def summed_losses(self, groups: Sequence[Sequence[Example]]) -> np.ndarray:
         """Each group's loss, and below it how many tokens that is of."""
         examples, device = Examples.of([example for group in groups for example in group]), self.loss.model.device
-        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])[:, None]
-        marked = replace(examples, targets=np.where(examples.targets >= 0, owners << ID_BITS | examples.targets, -1))
+        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         sums = np.zeros((2, len(groups)))
         with quick_fp32(device), progress("Scoring", examples.supervised, "tokens") as work:
-            for batch in self.layout.micro_batches(marked):
-                of_group, losses = batch.targets.ids.numpy() >> ID_BITS, self._target_losses(batch.to(device))
+            for batch in self.layout.micro_batches(examples):
+                of_group = owners[batch.members[batch.targets.owners].numpy()]
+                losses = self._target_losses(batch.to(device))
                 sums += [np.bincount(of_group, weights, len(groups)) for weights in (losses.cpu().numpy(), None)]
                 work.advance(len(of_group))
         return sums
@@ -110,9 +112,6 @@ class Scorer:
             states, head = hidden_states(model, batch), model.get_output_embeddings()
         else:
             states, head = model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1), torch.nn.Identity()
-        step, losses = max(1, LOGITS_AT_ONCE // self.encoder.vocab_size), [states.new_empty(0)]
-        for start, stop in pairwise([*range(0, len(targets.places), step), len(targets.places)]):
-            pairs = slice(targets.starts[start], targets.starts[stop])
-            log_probabilities = head(states[targets.places[start:stop]]).float().log_softmax(-1)
-            losses.append(-log_probabilities[targets.rows[pairs] - start, targets.ids[pairs] % 2**ID_BITS])
-        return torch.cat(losses)
+        return -target_log_probs(
+            states[targets.places], head, targets, max(1, LOGITS_AT_ONCE // self.encoder.vocab_size)
+        )

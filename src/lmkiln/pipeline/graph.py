@@ -19,12 +19,13 @@ from lmkiln.pipeline.preparation import (
     train_tokenizer,
 )
 from lmkiln.pipeline.publishing import check_publishing, find_publication, publish_champion
-from lmkiln.pipeline.training import Evaluated, TrackedRun, assist, evaluate, train
+from lmkiln.pipeline.training import Evaluated, TrackedRun, assist, evaluate, needs_reference, score_reference, train
 from lmkiln.pipeline.warm_start import COLD, WarmStart
 from lmkiln.publishing.release import Published
 from lmkiln.recipe.model import Model, Shape, Tokenizer
 from lmkiln.recipe.schema import Recipe
 from lmkiln.tokenizer.stages import TokenizerFiles
+from lmkiln.training.objectives import check_objective
 from lmkiln.training.stage import TrainedWeights
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def publish(after: object, spec: Recipe) -> Published:
 def check_recipe(spec: Recipe) -> None:
     """What would otherwise fail only after the data is prepared, or the model trained."""
     check_architecture(spec.model.part(Shape))
+    check_objective(spec.train)
     check_exporting(spec)
     check_publishing(spec.publish)
 
@@ -102,8 +104,10 @@ def train_candidate(context: Context, spec: Recipe, data: Prepared) -> Candidate
     planned, start = data.warm_start.starting(spec, data.inputs)
     if spec.export.gguf and not context.dry_run:
         check_convertible(data.tokens, data.tokenizer, start.model, planned.model.part(Shape))
+    has_reference = needs_reference(data.tokens, spec)
+    reference = context.run(score_reference, data.tokens, data.tokenizer, data.inputs, spec) if has_reference else None
     with TrackedRun(context, spec.name, data.report) as tracked:
-        weights = context.run(train, data.tokens, data.tokenizer, start, planned, tracked)
+        weights = context.run(train, data.tokens, data.tokenizer, start, reference, planned, tracked)
         evaluated = context.run(
             evaluate, weights, data.documents, data.tokenizer, data.tokens, data.inputs, start.model, spec
         )

@@ -7,12 +7,10 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from lmkiln.data.executor import on_cluster
 from lmkiln.data.holdout import sample_rows
 from lmkiln.data.templates import load_prompt_format
-from lmkiln.evaluation.comparison import SCORE, NotComparable
+from lmkiln.evaluation.comparison import NotComparable, as_scores
 from lmkiln.evaluation.data_record import DataRecord, stored_record
 from lmkiln.evaluation.gate import Entrant, Finding, hold_against, hold_against_start
 from lmkiln.evaluation.scored_model import ScoredModel
@@ -133,7 +131,7 @@ class Entry:
         if WEIGHTS_TAG not in champion.tags:
             raise NotComparable("lmkiln did not register it, and so cannot know what it was trained on")
         ours = Entrant(int(candidate.version), ScoredModel.exported(result.model.path), self._record())
-        ours.model.remember(ours.record.sample, np.array(list(map(tuple, scores.scores)), SCORE))
+        ours.model.remember(ours.record.sample, as_scores(scores.scores))
         with on_cluster(self.spec.data.cluster):
             model = ScoredModel.exported(model_folder(client, champion))
             record = record_for(client, champion, result.corpus)

@@ -7,7 +7,18 @@ from lmkiln.pipeline.context import Stages
 from lmkiln.pipeline.graph import Prepared, Trained
 
 Summary = dict[str, Any]
-STAGES = ("download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register", "export", "publish")
+STAGES = (
+    "download",
+    "preprocess",
+    "train-tokenizer",
+    "tokenize",
+    "reference",
+    "train",
+    "evaluate",
+    "register",
+    "export",
+    "publish",
+)
 
 
 def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
@@ -42,6 +53,6 @@ def summarize_model(trained: Trained) -> Summary:
 
 
 def all_stages(stages: Stages) -> Stages:
-    """Only a recipe that asks for an export has that stage."""
-    names = [stage for stage in STAGES if stage != "export" or stage in stages]
+    """Only some recipes have a reference or an export."""
+    names = [stage for stage in STAGES if stage not in ("reference", "export") or stage in stages]
     return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in names}

@@ -1,4 +1,4 @@
-"""The train and evaluate steps, and the MLflow run that covers both."""
+"""The reference, train and evaluate steps, and the MLflow run that covers the last two."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from lmkiln.data.tokens import TokenFiles
 from lmkiln.evaluation.stage import Evaluation, evaluated, evaluated_base
 from lmkiln.evaluation.summary_text import bits_line
 from lmkiln.models.export import ExportedModel, exported_model
-from lmkiln.pipeline.context import Context, step
+from lmkiln.pipeline.context import Context, Unbuilt, step
 from lmkiln.pipeline.data_records import corpus_with, trained_on
 from lmkiln.pipeline.preparation import Inputs
 from lmkiln.recipe.schema import Recipe
@@ -29,6 +29,8 @@ from lmkiln.store.stage import Unhashed
 from lmkiln.tokenizer.stages import TokenizerFiles
 from lmkiln.training.checkpoint_store import forget_checkpoints
 from lmkiln.training.launcher import Listener
+from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
+from lmkiln.training.reference import ReferenceInputs, ReferenceScores, assist_reference, reference_scores
 from lmkiln.training.save_requests import taking_save_requests
 from lmkiln.training.stage import RuntimeOptions, TrainedWeights, TrainingInputs, assist_training
 
@@ -117,14 +119,33 @@ class TrackedRun(ExitStack):
             self.context.orchestrator.show_link(run_link(run))
 
 
+def needs_reference(tokens: TokenFiles | Unbuilt, spec: Recipe) -> bool:
+    """Stops the run if the objective does not fit the data. Before the data is read, only the recipe can tell."""
+    if isinstance(tokens, Unbuilt):
+        return spec.train.objective not in (None, NEXT_TOKEN)
+    return choose_objective(spec.train, tokens.feedback, has_base=bool(spec.model.pretrained)) != NEXT_TOKEN
+
+
+@step("reference", lambda scores: f"the base's scores of {counted(scores.train_rows + scores.holdout_rows, 'row')}")
+def score_reference(tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe) -> ReferenceScores:
+    """Always of the recipe's base, also where a retraining goes on from the champion."""
+    hashed = ReferenceInputs.of(tokens, tokenizer, inputs.model, spec)
+    return reference_scores(*hashed, Unhashed(spec.train.part(Execution)))
+
+
 def _build(hashed: TrainingInputs, spec: Recipe, listen: Listener) -> TrainedWeights:
     return hashed.stage(*hashed, Unhashed(RuntimeOptions(spec.train.part(Execution), spec.sampling, listen)))
 
 
 def _find_weights(
-    tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, _: TrackedRun
+    tokens: TokenFiles,
+    tokenizer: TokenizerFiles,
+    inputs: Inputs,
+    reference: ReferenceScores | None,
+    spec: Recipe,
+    _: TrackedRun,
 ) -> TrainedWeights:
-    return _build(TrainingInputs.of(tokens, tokenizer, inputs.model, spec), spec, print)
+    return _build(TrainingInputs.of(tokens, tokenizer, inputs.model, spec, reference), spec, print)
 
 
 def _describe_weights(weights: TrainedWeights) -> str:
@@ -135,9 +156,14 @@ def _describe_weights(weights: TrainedWeights) -> str:
 
 @step("train", _describe_weights, look_up=_find_weights)
 def train(
-    tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe, tracked: TrackedRun
+    tokens: TokenFiles,
+    tokenizer: TokenizerFiles,
+    inputs: Inputs,
+    reference: ReferenceScores | None,
+    spec: Recipe,
+    tracked: TrackedRun,
 ) -> TrainedWeights:
-    hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec)
+    hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec, reference)
     if weights := tracked.finished_weights(
         hashed.key, partial(_describe_run, spec, inputs, tokenizer, tokens, tracked)
     ):
@@ -190,7 +216,10 @@ class Assisted:
 def assist(tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: Recipe) -> Assisted:
     """On every host but the first, which lends its ranks, and neither keeps nor tracks anything."""
     options = RuntimeOptions(spec.train.part(Execution), spec.sampling, lambda event: None)
-    return Assisted(*assist_training(TrainingInputs.of(tokens, tokenizer, inputs.model, spec), options))
+    reference = None
+    if needs_reference(tokens, spec):
+        reference = assist_reference(ReferenceInputs.of(tokens, tokenizer, inputs.model, spec), options.execution)
+    return Assisted(*assist_training(TrainingInputs.of(tokens, tokenizer, inputs.model, spec, reference), options))
 
 
 def _describe_evaluation(result: Evaluated) -> str:

@@ -12,6 +12,11 @@ Percent = Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 class TrainConfig(Section):
     """The settings that decide which model comes out."""
 
+    # Unset, these two stay out of the cache keys, which were made without them.
+    objective: str | None = Field(None, exclude_if=lambda name: name is None)
+    """next_token, dpo or kto. By default dpo for pairs of answers, kto for chats with a label, and else next_token."""
+    beta: PositiveFloat | None = Field(None, exclude_if=lambda beta: beta is None)
+    """For dpo and kto: the higher, the closer the model stays to its base. By default 0.1."""
     epochs: PositiveFloat | None = None
     """Passes over the training split."""
     steps: PositiveInt | None = None
@@ -19,7 +24,7 @@ class TrainConfig(Section):
     minutes: PositiveFloat | None = None
     """Time to train for, but for four epochs at most. A timed probe turns it into steps before training starts."""
     batch_size: PositiveInt | None = None
-    """Examples (plain text: rows of context_length) in an optimizer step, over all devices."""
+    """Examples (pairs for dpo; for plain text, rows of context_length) in an optimizer step, over all devices."""
     optimizer: Literal["adamw", "muon"] | None = None
     """By default muon from scratch and adamw for fine-tuning. Muon leaves embeddings, head and vectors to AdamW."""
     lr: PositiveFloat | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from lmkiln.recipe.model import Shape
 from lmkiln.recipe.schema import Sampling
@@ -33,6 +33,10 @@ class Job(BaseModel):
     # What an adapter names as its base.
     base_name: str = ""
     base_revision: str | None = None
+    # The key of the reference's scores, for an objective that has one.
+    reference: str | None = None
+    # Such a job trains nothing, and gives those scores.
+    scores_reference: bool = False
     # On every host but the first.
     assists: bool = False
     # How often memory has run out.
@@ -61,6 +65,8 @@ class Plan(BaseModel):
     schedule: Literal["cosine", "linear", "wind_down"]
     precision: Literal["fp32", "bf16", "fp16"]
     evaluate_every: int
+    objective: str = Field("next_token", exclude_if=lambda name: name == "next_token")
+    beta: float | None = Field(None, exclude_if=lambda beta: beta is None)
 
 
 @dataclass

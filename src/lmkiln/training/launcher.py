@@ -167,8 +167,8 @@ def _kills_for_memory() -> int:
 
 
 @contextmanager
-def watching(also: Listener) -> Iterator[Listener]:
-    with progress("Training", 0, "steps") as work:
+def watching(also: Listener, label: str = "Training", unit: str = "steps") -> Iterator[Listener]:
+    with progress(label, 0, unit) as work:
 
         def listen(event: Event) -> None:
             values = event.get("values", {})
@@ -181,12 +181,16 @@ def watching(also: Listener) -> Iterator[Listener]:
                     work.estimate = event["seconds_left"]
                     work.advance(event["step"] - work.done)
                 case "done":
-                    work.done = event["counts"]["steps"]
+                    work.done = event["counts"].get("steps", work.done)
                 case "point" if "loss" in values:
                     work.detail = f"loss {values['loss']:.3f}"
                 # A resumed run tells its history again before it starts.
                 case "point" if work.total:
-                    log.info("Step %s: held-out loss %.4f", f"{event['step']:,}", values["interim_holdout_loss"])
+                    accuracy = values.get("interim_preference_accuracy")
+                    ranked = "" if accuracy is None else f", preference accuracy {accuracy:.1%}"
+                    log.info(
+                        "Step %s: held-out loss %.4f%s", f"{event['step']:,}", values["interim_holdout_loss"], ranked
+                    )
             also(event)
 
         yield listen

@@ -12,6 +12,7 @@ from lmkiln.models.devices import Hardware
 from lmkiln.recipe.training import TrainConfig
 from lmkiln.runtime.errors import KilnError
 from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Job, Plan
+from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
 
 TOKENS_PER_PARAMETER = 20
 MOST_EPOCHS = 4
@@ -20,6 +21,9 @@ FINE_TUNING = {"epochs": 1, "batch_size": 32}
 # A little data is learned better in more and smaller steps.
 FEWEST_FINE_TUNING_STEPS = 48
 MOST_EVALUATIONS = 20
+BETA = 0.1
+# Preferences are learned at a rate this much lower. At that of fine-tuning, good answers become unlikely too.
+PREFERENCE_SLOWDOWN = 10
 # Attention's memory grows with the square of an example, so a longer context must be asked for.
 LONGEST_DEFAULT_CONTEXT = 8192
 MOST_UNANSWERED_SHARE = 0.1
@@ -36,11 +40,15 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
     batch_size = train_config.batch_size or _batch_size(job, examples, example_tokens)
     steps = train_config.steps or math.ceil(round(examples / batch_size, 6))
     optimizer = train_config.optimizer or ("adamw" if job.fine_tunes else "muon")
+    objective = choose_objective(train_config, tokens.feedback, job.fine_tunes)
     plan = Plan(
         **shape,
         batch_size=batch_size,
         optimizer=optimizer,
-        lr=train_config.lr or _rate(job, optimizer, shape["depth"], steps),
+        objective=objective,
+        beta=None if objective == NEXT_TOKEN else train_config.beta or BETA,
+        lr=train_config.lr
+        or _rate(job, optimizer, shape["depth"], steps) / (1 if objective == NEXT_TOKEN else PREFERENCE_SLOWDOWN),
         weight_decay=0 if train_config.weight_decay is None else train_config.weight_decay,
         schedule=train_config.schedule or ("cosine" if job.fine_tunes else "wind_down"),
         precision=hardware.best_precision if train_config.precision == "auto" else train_config.precision,
@@ -138,10 +146,10 @@ def _fitting_context(tokens: Tokens, usual: int, positions: int | None) -> int:
 
 
 def _require_answers(data: TrainingSet) -> None:
-    if data.unanswered > MOST_UNANSWERED_SHARE * len(data):
+    if data.unanswered > MOST_UNANSWERED_SHARE * len(data.tokens):
         raise KilnError(
-            f"{data.unanswered:,} of {len(data):,} examples have nothing to learn within the {data.context_length:,} "
-            "tokens of model.context_length, since their prompts alone fill them.\n"
+            f"{data.unanswered:,} of {len(data.tokens):,} examples have nothing to learn within the "
+            f"{data.context_length:,} tokens of model.context_length, since their prompts alone fill them.\n"
             f"Raise it ({data.tokens.longest - 1} holds them all, if the model has the positions), "
             "or shorten the prompts."
         )

@@ -1,6 +1,7 @@
 """One rank's work on a job, from the plan to the saved model."""
 
 import gc
+import math
 import statistics
 import time
 from dataclasses import replace
@@ -8,7 +9,8 @@ from itertools import count
 from pathlib import Path
 from threading import Event as Flag
 
-from lmkiln.data.tokens import TokenFiles, Tokens, open_tokens
+from lmkiln.data.batching import TrainingSet
+from lmkiln.data.tokens import TokenFiles, Tokens, open_desirable, open_tokens
 from lmkiln.models.devices import Hardware
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Counts
@@ -19,7 +21,9 @@ from lmkiln.training.distributed import Ranks
 from lmkiln.training.initialisation import save_adapted, save_weights
 from lmkiln.training.job import Events, Job, Plan
 from lmkiln.training.loop import Loop
+from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
 from lmkiln.training.plan import make_plan, with_timed_steps
+from lmkiln.training.preferences import require_both_labels, score_reference, stored_reference
 from lmkiln.training.throughput import announce
 from lmkiln.training.trainer import Trainer
 from lmkiln.training.validation import Validation
@@ -43,6 +47,9 @@ def _timed_step(trainer: Trainer, index: int) -> float:
     """On a CPU a large step takes minutes, so only some of its passes are run."""
     work = replace(trainer.prepare(index), index=0)
     passes = work.batches[:3] if trainer.ranks.device.type == "cpu" else work.batches
+    if step := work.preferences:
+        mismatches = step.mismatches[: math.ceil(len(step.mismatches) * len(passes) / len(work.batches))]
+        work = replace(work, preferences=replace(step, mismatches=mismatches))
     started = time.perf_counter()
     trainer.step(replace(work, batches=passes)).tolist()
     return (time.perf_counter() - started) * len(work.batches) / len(passes)
@@ -56,10 +63,13 @@ def run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
 def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts:
     if not (artifact := open_store().local.find(*job.tokens)):
         raise KilnError("The tokens have gone from the store, or are damaged. Run the same command again.")
-    files = TokenFiles.of(artifact)
-    tokens, holdout = open_tokens(files, "train"), open_tokens(files, "holdout")
+    tokens, holdout = _splits(TokenFiles.of(artifact), job, events)
     if len(set(ranks.from_each(job.key))) > 1:
         raise KilnError("The hosts differ in their data or their recipe. Give all of them the same.")
+    if job.scores_reference:
+        plan = ranks.from_first(make_plan(job, tokens, Hardware(ranks.device, ranks.count), events.note))
+        forward = Trainer(job, plan, tokens, ranks).forward
+        return score_reference(job, plan, (tokens, holdout), forward, events, stop_asked)
     plan = _agreed_plan(job, tokens, ranks, events)
     trainer = Trainer(job, plan, tokens, ranks)
     loop = Loop(trainer, Validation(trainer, holdout, events), events, stop_asked)
@@ -85,6 +95,24 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
     elif ranks.is_first:
         save_weights(trainer.model, best, job)
     return counts
+
+
+def _splits(files: TokenFiles, job: Job, events: Events) -> tuple[Tokens, Tokens]:
+    tokens, holdout = open_tokens(files, "train"), open_tokens(files, "holdout")
+    if files.feedback == "none":
+        return tokens, holdout
+    if choose_objective(job.train_config, files.feedback, job.fine_tunes) != NEXT_TOKEN:
+        require_both_labels(tokens, holdout)
+        return tokens, holdout
+    good, held_out = open_desirable(files, "train"), open_desirable(files, "holdout")
+    if not (len(good) and len(held_out)):
+        raise KilnError(
+            f"{len(good):,} chats to train on and {len(held_out):,} held-out ones have the label true, and each side "
+            "needs some. Add chats with good answers, or change data.holdout.fraction."
+        )
+    bad = "rejected answers" if files.feedback == "pairs" else "chats with the label false"
+    events.note(f"With {NEXT_TOKEN}, the {len(tokens) - len(good):,} {bad} are left out, as they are of every score.")
+    return good, held_out
 
 
 def _agreed_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
@@ -114,6 +142,8 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
     events.note(f"Timing a few steps, to fit {job.train_config.minutes:g} min.")
     steps = steps_in(job.train_config.minutes * 60, Trainer(job, plan, tokens, ranks))
     gc.collect()  # or that trainer's model would still be in memory beside the next
+    if job.reference and (rows := stored_reference(job).train_rows) < len(TrainingSet(tokens, plan.context_length)):
+        steps = min(steps, rows // plan.batch_size)
     return with_timed_steps(plan, job, tokens, steps, events.note)
 
 

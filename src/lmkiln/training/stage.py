@@ -16,6 +16,11 @@ from lmkiln.store.stage import Stage, Unhashed, stage
 from lmkiln.training.hosts import wait_for_first_host
 from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Event, Job
 from lmkiln.training.launcher import Listener, launch, watching
+from lmkiln.training.reference import reference_scores
+
+# The key of the reference's scores, since their bytes vary with the device. A run without any has nothing in its place.
+Reference = str | Unhashed[None]
+NO_REFERENCE = Unhashed(None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +47,19 @@ class TrainingInputs(NamedTuple):
     pretrained: Repo | None
     model: Shape
     train: TrainConfig
+    reference: Reference = NO_REFERENCE
 
     @classmethod
-    def of(cls, tokens: TokenFiles, tokenizer: Artifact, pretrained: Repo | None, spec: Recipe) -> "TrainingInputs":
-        return cls(tokens, tokenizer, pretrained, spec.model.part(Shape), spec.train.part(TrainConfig))
+    def of(
+        cls,
+        tokens: TokenFiles,
+        tokenizer: Artifact,
+        pretrained: Repo | None,
+        spec: Recipe,
+        reference: Artifact | None = None,
+    ) -> "TrainingInputs":
+        settings = spec.model.part(Shape), spec.train.part(TrainConfig)
+        return cls(tokens, tokenizer, pretrained, *settings, reference.key if reference else NO_REFERENCE)
 
     @property
     def stage(self) -> Stage[TrainedWeights]:
@@ -75,12 +89,13 @@ def trained_weights(
     pretrained: Repo | None,
     model: Shape,
     train: TrainConfig,
+    reference: Reference,
     runtime: Unhashed[RuntimeOptions],
     *,
     out: Path,
 ) -> Counts:
     options = runtime.value
-    job = _job(TrainingInputs(tokens, tokenizer, pretrained, model, train), options, out)
+    job = _job(TrainingInputs(tokens, tokenizer, pretrained, model, train, reference), options, out)
     with watching(options.listen) as listen:
         return launch(job, listen)
 
@@ -97,11 +112,14 @@ def assist_training(inputs: TrainingInputs, options: RuntimeOptions) -> tuple[in
 
 
 def _job(inputs: TrainingInputs, options: RuntimeOptions, out: Path) -> Job:
-    tokens, tokenizer, pretrained, model, train = inputs
+    tokens, tokenizer, pretrained, model, train, reference = inputs
     require_holdout(tokens)
+    scores = open_store().find(reference_scores.name, reference) if isinstance(reference, str) else None
+    needed = {"tokens": tokens, "tokenizer": tokenizer, "reference": scores}
     return Job(
         key=inputs.key,
-        inputs={"tokens": tokens.checksum, "tokenizer": tokenizer.checksum},
+        inputs={name: each.checksum for name, each in needed.items() if each},
+        reference=scores.key if scores else None,
         tokens=(tokens.stage, tokens.key),
         tokenizer=tokenizer.path,
         initial_weights=fetch_model(pretrained) if pretrained else None,

@@ -54,6 +54,7 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
     else:
         events.emit("plan", values=plan.model_dump(exclude={"format"}) | {"parameters": weight_count(model)})
     unit, fast_path = ("example", "shared prefixes") if data.tokens.prompted else ("row", "packed rows")
+    unit = "pair" if data.together > 1 else unit
     path = f"padded rows, since {trainer.obstacle}" if trainer.obstacle else fast_path
     events.note(
         f"Training {plan.architecture} ({weight_count(model) / 1e6:,.1f}M parameters, depth {plan.depth}, width "
@@ -65,6 +66,8 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
         f"({plan.steps * plan.batch_size / len(data):.2f} epochs): {plan.optimizer} at {plan.lr:.3g}, "
         f"{counted(plan.warmup, 'step')} of warm-up, {plan.schedule}, weight decay {plan.weight_decay:.3g}."
     )
+    if trainer.preferences:
+        events.note(f"The objective is {plan.objective.upper()} with beta {plan.beta:g}, against the base's scores.")
     if lora := trainer.job.shape.lora:
         events.note(f"LoRA of rank {lora.rank} trains {model.num_parameters(only_trainable=True):,} of the parameters.")
     events.note(
@@ -73,8 +76,8 @@ def announce(trainer: Trainer, events: Events, step: int) -> None:
     )
     if data.too_long:
         events.note(
-            f"{data.too_long:,} of {len(data):,} examples are longer than the context, and are cut without an end "
-            f"token. model.context_length={data.tokens.longest - 1} would hold them all."
+            f"{data.too_long:,} of {len(data.tokens):,} examples are longer than the context, and are cut without an "
+            f"end token. model.context_length={data.tokens.longest - 1} would hold them all."
         )
     if data.unanswered:
         events.note(f"In {data.unanswered:,} of them the prompt alone fills the context, so they are not trained on.")

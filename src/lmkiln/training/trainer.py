@@ -24,8 +24,9 @@ from lmkiln.training.distributed import Ranks, whole
 from lmkiln.training.initialisation import agreed_obstacle, base_model, make_trainable
 from lmkiln.training.job import Job, Plan
 from lmkiln.training.memory import Workload, fitting_passes, require_room
-from lmkiln.training.objectives import OBJECTIVES
+from lmkiln.training.objectives import OBJECTIVES, Feedback
 from lmkiln.training.optimizer import Optimizer, rate_share
+from lmkiln.training.preferences import ForwardPasses, PreferenceSet, PreferenceStep
 
 # Runs shorter than this, in seconds, would not win back the time that compiling takes.
 COMPILE_FROM = {"cpu": 120, "cuda": 30}
@@ -52,13 +53,15 @@ class Work:
     index: int
     batches: list[Batch]
     count: int
+    """What the loss is the mean over: the tokens that are learned, or with preferences the examples."""
     tokens: int
+    preferences: PreferenceStep | None = None
 
 
 class Trainer:
     def __init__(self, job: Job, plan: Plan, tokens: Tokens, ranks: Ranks) -> None:
         self.job, self.plan, self.ranks = job, plan, ranks
-        self.objective = OBJECTIVES["next_token"]
+        self.objective = OBJECTIVES[plan.objective]
         self.hardware = Hardware(ranks.device, ranks.count)
         self.data = TrainingSet(tokens, plan.context_length)
         require_room(workload := Workload.of(job, plan, self.data, self.hardware))
@@ -68,7 +71,8 @@ class Trainer:
         make_trainable(self.model, job, tokens)
         self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
         self.passes = fitting_passes(replace(workload, fast=self.loss.fast), job.halvings)
-        self.layout = self.loss.layout(tokens.prompted, self.passes.tokens)
+        self.layout = self.loss.layout(tokens.prompted, self.passes.tokens, self.data.together)
+        self.forward = ForwardPasses(self.loss, self.layout, ranks)
         self.flops_per_token = flops_per_token(self.model, attended=self.data.longest)
         self.expected_seconds = self._expected_seconds()
         self.compiled = should_compile(
@@ -82,15 +86,20 @@ class Trainer:
         if plan.optimizer == "muon" and not job.fine_tunes:
             start_for_muon(self.model)
         self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding, weight_type)
+        if job.scores_reference:
+            return
+        self.preferences = PreferenceSet(job, plan, self.data, "train") if self.objective.learns_from else None
         self.optimizer = Optimizer(parameter_roles(self.model), plan, pretrained=job.fine_tunes)
         # fp16 has too little range for small gradients, so its loss is scaled up as far as they stay finite.
         self.loss_scale = torch.tensor(2.0**16 if plan.precision == "fp16" else 1.0, device=ranks.device)
 
     def prepare(self, index: int) -> Work:
-        examples = self.data.step(index, self.plan.batch_size, self.job.train_config.seed)
-        batches = self.layout.micro_batches(examples, self.ranks.rank, self.ranks.count)
-        batches = [batch.to(self.ranks.device) for batch in batches]
-        return Work(index, batches, self.objective.count(examples), int(examples.lengths.sum()))
+        numbers = self.data.numbers(index, self.plan.batch_size, self.job.train_config.seed)
+        examples = self.data.examples(numbers)
+        batches, tokens = self.forward.batches(examples), int(examples.lengths.sum())
+        if not self.preferences:
+            return Work(index, batches, examples.supervised, tokens)
+        return Work(index, batches, len(examples), tokens, self.preferences.step(numbers, self.forward))
 
     def step(self, work: Work, after_pass: Callable[[float], None] = lambda share: None) -> torch.Tensor:
         """Gives this rank's share of the step's mean loss, and of the gradient's norm."""
@@ -117,15 +126,22 @@ class Trainer:
             # Dropout then depends on the step alone, so no generator's state needs saving.
             torch.manual_seed(hash((self.job.train_config.seed, work.index, self.ranks.rank)))
         self.optimizer.zero_grad()
+        feedback = work.preferences.with_kl(self.forward) if work.preferences else None
         total = torch.zeros((), device=self.ranks.device)
         for number, batch in enumerate(work.batches, 1):
             with self.ranks.accumulating(self.wrapped, more_follow=number < len(work.batches)):
-                loss = self.objective.summed_loss(-self.wrapped(batch)) / max(work.count, 1)
+                loss = self._summed_loss(batch, feedback) / max(work.count, 1)
                 # The ranks' gradients are averaged, and we want their sum.
                 (loss * (self.loss_scale * self.ranks.count)).backward()
             total += loss.detach()
             after_pass(number / len(work.batches))
         return total
+
+    def _summed_loss(self, batch: Batch, feedback: Feedback | None) -> torch.Tensor:
+        losses, together = self.objective.losses, self.data.together
+        if not feedback:
+            return losses(-self.wrapped(batch), None)
+        return self.wrapped(batch, lambda log_probs: together * losses(log_probs, feedback.of(batch.members)).sum())
 
     def _gradient_norm(self) -> torch.Tensor:
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
@@ -158,7 +174,7 @@ class Trainer:
                 raise KilnError(
                     f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
                 )
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
             if self.loss.fast:
                 fold_layers(self.model)

@@ -1,16 +1,20 @@
 """The held-out score and a sample, taken at intervals while training."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
+from lmkiln.data.batching import TrainingSet
 from lmkiln.data.tokens import Tokens
 from lmkiln.evaluation.generation import continue_prompts
+from lmkiln.evaluation.preferences import Preferences
 from lmkiln.evaluation.prompts import held_out_prompts
 from lmkiln.evaluation.validation_set import SCORED_BYTES, validation_set
 from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.encoder import load_encoder
 from lmkiln.training.job import Events
+from lmkiln.training.preferences import PreferenceSet, validated
 from lmkiln.training.trainer import Trainer
 
 # Scoring a token costs a third of training on one, so this share of the tokens takes some 3% of the time.
@@ -22,11 +26,9 @@ SAMPLE_TOKENS = 32
 class Validation:
     def __init__(self, trainer: Trainer, holdout: Tokens, events: Events) -> None:
         self.trainer, self.events = trainer, events
-        plan, data = trainer.plan, trainer.data
-        bytes_between = plan.evaluate_every * plan.batch_size * data.tokens.total_text_bytes / len(data)
-        scored_bytes = min(SCORED_BYTES, max(FEWEST_BYTES, int(SCORED_SHARE * bytes_between)))
-        self.text = validation_set(holdout, plan.context_length, scored_bytes)
-        self.prompts = [prompt for prompt in held_out_prompts(holdout, 1) if len(prompt) < plan.context_length]
+        self._score = (_preference_scorer if trainer.preferences else _text_scorer)(trainer, holdout)
+        context_length = trainer.plan.context_length
+        self.prompts = [prompt for prompt in held_out_prompts(holdout, 1) if len(prompt) < context_length]
         self.encoder = load_encoder(trainer.job.tokenizer)
 
     @torch.no_grad()
@@ -42,12 +44,6 @@ class Validation:
         self.trainer.loss.train()
         return scores["holdout_loss"]
 
-    def _score(self) -> dict[str, float]:
-        trainer, ranks = self.trainer, self.trainer.ranks
-        batches = trainer.layout.micro_batches(self.text.examples, ranks.rank, ranks.count)
-        summed = torch.stack([trainer.loss(batch.to(ranks.device)) for batch in batches]).sum()
-        return self.text.scores(ranks.sum(summed).item())
-
     def _sample(self) -> list[str]:
         """Every rank draws the same, since sharded layers need them all."""
         trainer = self.trainer
@@ -57,3 +53,37 @@ class Validation:
                 model, self.prompts, sampling, trainer.data.tokens.end_id, trainer.plan.context_length, seed=0
             )
         return [self.encoder.decode(prompt + ids) for prompt, ids in zip(self.prompts, drawn, strict=True)]
+
+
+def _text_scorer(trainer: Trainer, holdout: Tokens) -> Callable[[], dict[str, float]]:
+    plan, data = trainer.plan, trainer.data
+    bytes_between = plan.evaluate_every * plan.batch_size * data.tokens.total_text_bytes / len(data)
+    scored_bytes = min(SCORED_BYTES, max(FEWEST_BYTES, int(SCORED_SHARE * bytes_between)))
+    text = validation_set(holdout, plan.context_length, scored_bytes)
+
+    def score() -> dict[str, float]:
+        summed = torch.stack([trainer.loss(batch) for batch in trainer.forward.batches(text.examples)]).sum()
+        return text.scores(trainer.ranks.sum(summed).item())
+
+    return score
+
+
+def _preference_scorer(trainer: Trainer, holdout: Tokens) -> Callable[[], dict[str, float]]:
+    """The loss is the objective's own, and so that chooses the weights that are kept."""
+    data, passes = TrainingSet(holdout, trainer.plan.context_length), trainer.forward
+    preferences = PreferenceSet(trainer.job, trainer.plan, data, "holdout")
+    numbers = validated(data, preferences.stored.holdout_rows)
+
+    def score() -> dict[str, float]:
+        log_probs = passes.log_probs(passes.batches(data.examples(numbers)), len(numbers))
+        feedback = preferences.step(numbers, passes).with_kl(passes)
+        rewards, desirable = (log_probs - feedback.reference).cpu().numpy(), preferences.desirable[numbers]
+        ranked = (
+            Preferences.of_pairs(rewards[desirable], rewards[~desirable])
+            if holdout.feedback == "pairs"
+            else Preferences.of_marks(rewards, desirable)
+        )
+        loss = trainer.objective.losses(log_probs, feedback).mean().item()
+        return {"holdout_loss": loss} | (ranked.metrics if ranked else {})
+
+    return score
