@@ -109,6 +109,14 @@ class _Streamer(BaseStreamer):
 
 
 @dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: int
+    """With the end token."""
+    is_cut: bool
+
+
+@dataclass(frozen=True)
 class TextGenerator:
     model: PreTrainedModel
     encoder: Encoder
@@ -141,6 +149,14 @@ class TextGenerator:
         prompts = [self.prompt_format.chat_prompt_ids(self.encoder, chat) for chat in chats]
         drawn = self._continue(prompts, seed, (lambda ids: watch(self._text_after(prompts[0], ids))) if watch else None)
         return list(map(self._text_after, prompts, drawn))
+
+    def complete(self, prompts: list[list[int]], seed: int = 0) -> list[Completion]:
+        """What follows each prompt, and whether the model ended it."""
+        limit, completions = context_limit(self.model.config), []
+        for prompt, ids in zip(prompts, self._continue(prompts, seed), strict=True):
+            is_cut = len(ids) == _room(len(prompt), self.sampling, limit)
+            completions.append(Completion(self._text_after(prompt, ids), len(ids) + (not is_cut), is_cut))
+        return completions
 
     def has_room(self, chat: Chat) -> bool:
         """For the prompt, and a quarter of the context for the answer."""

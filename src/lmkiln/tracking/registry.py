@@ -253,6 +253,9 @@ def _save_flavored(model: Path, target: Path, absent_bytes: int) -> None:
     save_model(str(model), str(target), task="text-generation", pip_requirements=requirements)
     described = Model.load(target)
     described.model_size_bytes += absent_bytes
+    # MLflow's own loader would echo the prompt, and its signature would refuse a chat.
+    described.flavors["python_function"] |= {"loader_module": "lmkiln.tracking.serving", "data": MODEL}
+    described.signature = None
     described.save(target / "MLmodel")
     # MLflow writes a guess at a Hub address into this, made from the local path.
     (target / "LICENSE.txt").unlink(missing_ok=True)
