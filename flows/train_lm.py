@@ -33,6 +33,6 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
             return shown_in_prefect(summarize_data(spec.name, context.stages, data))
         check_recipe(spec)
         data = prepare(context, spec)
-        warn_if_held(spec, data.inputs, data.documents)
+        warn_if_held(spec, data)
         trained = train_model(context, spec, data)
     return shown_in_prefect(summarize_data(spec.name, context.stages, data) | summarize_model(trained))

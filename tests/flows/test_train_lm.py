@@ -68,6 +68,7 @@ def test_a_first_run_builds_every_stage_and_reports_it(first):
     assert first["data"]["documents"] == 1000
     assert first["promoted"]
     assert set(first["metrics"]) == {
+        "preference_accuracy",
         "holdout_loss",
         "holdout_bits_per_byte",
         "base_bits_per_byte",

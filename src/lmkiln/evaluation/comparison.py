@@ -23,8 +23,7 @@ class NotComparable(KilnError):
 
 
 def as_scores(stored: list[list[float]]) -> np.ndarray:
-    """An earlier release stored no fourth value."""
-    return np.array([(*row, 0)[:4] for row in stored], SCORE)
+    return np.array(list(map(tuple, stored)), SCORE)
 
 
 def bits_of(scores: np.ndarray) -> np.ndarray:

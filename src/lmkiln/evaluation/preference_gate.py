@@ -20,8 +20,12 @@ from lmkiln.evaluation.scored_model import ScoredModel
 COLLAPSE_SHARE, COLLAPSE_BITS = 0.25, 0.05
 
 
+def has_collapsed(bits_per_byte: float, before: float) -> bool:
+    return bits_per_byte - before > max(COLLAPSE_SHARE * before, COLLAPSE_BITS)
+
+
 def collapse(bits_per_byte: float, before: float, rival: str) -> Finding | None:
-    if bits_per_byte - before <= max(COLLAPSE_SHARE * before, COLLAPSE_BITS):
+    if not has_collapsed(bits_per_byte, before):
         return None
     return Finding(
         False,

@@ -15,8 +15,11 @@ from lmkiln.data.rereading import Corpus
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, load_prompt_format
 from lmkiln.evaluation.comparison import SCORE, NotComparable, bits_of
 from lmkiln.evaluation.preferences import Preferences
+from lmkiln.models.files import fetch_model
 from lmkiln.runtime.errors import KilnError, first_line
 from lmkiln.runtime.formatting import shortened
+from lmkiln.sources.repos import Repo
+from lmkiln.store.artifact import Artifact
 from lmkiln.store.disk_space import DiskFull
 from lmkiln.tokenizer.encoder import load_encoder
 
@@ -43,6 +46,11 @@ class ScoredModel:
         return cls(
             folder, folder, prompt_format, json.loads((folder / PROMPT_FORMAT_FILE).read_bytes()).get("context_length")
         )
+
+    @classmethod
+    def base(cls, repo: Repo, tokenizer: Artifact, tokens: Artifact, context_length: int | None) -> Self:
+        """As training finds it: with the recipe's tokenizer and template."""
+        return cls(fetch_model(repo), tokenizer.path, load_prompt_format(tokens.path), context_length)
 
     def remember(self, rows: pa.RecordBatch, scores: np.ndarray) -> None:
         self.known.update(zip(_keys(rows), scores, strict=True))

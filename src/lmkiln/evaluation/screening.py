@@ -16,12 +16,13 @@ import pyarrow as pa
 from rich.filesize import decimal
 
 from lmkiln.data.arrays import join_rows, lengths_of
+from lmkiln.data.chats import feedback_of
 from lmkiln.data.documents import read_documents
 from lmkiln.data.fingerprints import MOSTLY
-from lmkiln.data.holdout import PLACE, lowest_hashes, matching
+from lmkiln.data.holdout import PLACE, has_good_answer, lowest_hashes, matching
 from lmkiln.data.rereading import Corpus
 from lmkiln.data.split_rule import draws, scramble
-from lmkiln.evaluation.comparison import NotComparable
+from lmkiln.evaluation.comparison import CONFIDENCE, NotComparable
 from lmkiln.evaluation.data_record import DataRecord
 from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.runtime.formatting import listed, shortened
@@ -97,6 +98,24 @@ class Screening:
             return None
         return f"About {self.new_share * found.share:.0%} of the text is new and {self.describe(found)}."
 
+    def reversed_preferences(self, model: ScoredModel, base: ScoredModel, device: str) -> str | None:
+        """Swapped columns or labels leave the text as it was. But the champion then ranks most rows the wrong way."""
+        if feedback_of(self.champion.sample) == "none":
+            return None
+        new = self.new if self.new_share > MOST_SUSPECT else None
+        for which, rows in (("new", new), ("held-out", self.corpus.held_out.sample())):
+            found = model.preferences(rows, base, device)
+            if found and found.is_above_zero(0.5 - found.right, CONFIDENCE):
+                usual = model.preferences(self.champion.sample, base, device)
+                if usual and usual.accuracy > 0.5:
+                    files = [file.name for file in self.corpus.changed_files(self.champion.files)]
+                    return (
+                        f"The champion ranks {found.accuracy:.0%} of the {which} rows right, and {usual.accuracy:.0%} "
+                        "of its own. Good and bad answers may have been swapped in "
+                        f"{shortened(listed(files or list(self.corpus.files), 5), 500)}."
+                    )
+        return None
+
     def junk_in(
         self, rows: pa.RecordBatch, beside: pa.RecordBatch | None = None, usual: pa.RecordBatch | None = None
     ) -> Suspects:
@@ -121,7 +140,8 @@ class Screening:
             "is noise": (bits >= NOISE_SHARE * by_letters) & (usual_bits < NOISE_SHARE * usual_by_letters),
             "has its words in no order": order.filled(np.inf) < (ORDER_SHARE * usual_order.mean() if has_order else -2),
         }
-        return Suspects(rows, faults)
+        # An answer that is marked as bad may well be junk: that is what it is there to show.
+        return Suspects(rows, {fault: marks & has_good_answer(rows) for fault, marks in faults.items()})
 
     def describe(self, found: Suspects) -> str:
         """The main fault, and the files that have it."""

@@ -45,8 +45,8 @@ def evaluated(
     *,
     out: Path,
 ) -> Counts:
-    from lmkiln.data.holdout import sample_rows
-    from lmkiln.data.tokens import open_tokens
+    from lmkiln.data.holdout import has_good_answer, sample_rows
+    from lmkiln.data.tokens import open_desirable
     from lmkiln.evaluation.comparison import summarize_scores
     from lmkiln.evaluation.conditions import judge_conditions, level_swaps
     from lmkiln.evaluation.generation import TextGenerator
@@ -54,18 +54,19 @@ def evaluated(
 
     writer, context_length = TextGenerator.load(model.path, device.value), model.context_length
     rows = sample_rows(sample)
-    samples, greeting = writer.showcase(open_tokens(tokens, "holdout"), rows), writer.greeting()
+    good = rows.filter(has_good_answer(rows))
+    samples, greeting = writer.showcase(open_desirable(tokens, "holdout"), good), writer.greeting()
     (out / SAMPLES_FILE).write_text(json.dumps(samples, ensure_ascii=False, indent=1), "utf-8")
 
     scorer = Scorer(writer.model, writer.encoder, writer.prompt_format, context_length)
-    write_reference(model.path, rows, scorer, out, greeting)
+    write_reference(model.path, good, scorer, out, greeting)
     swaps = level_swaps(rows[:ROWS_FOR_CONDITIONS], writer.encoder, writer.prompt_format)
     conditions = judge_conditions(swaps, scorer.summed_losses, context_length)
     scores = scorer.scores(rows)
     return summarize_scores(scores, held_out.sizes(rows)) | {"conditions": conditions, "scores": scores.tolist()}
 
 
-@stage("evaluate-base", version=1, result=Evaluation)
+@stage("evaluate-base", version=2, result=Evaluation)
 def evaluated_base(
     base: Repo,
     tokenizer: Artifact,
@@ -77,18 +78,13 @@ def evaluated_base(
     *,
     out: Path,
 ) -> Counts:
-    """As training found it: with the recipe's tokenizer and template."""
     from lmkiln.data.holdout import sample_rows
-    from lmkiln.data.templates import load_prompt_format
     from lmkiln.evaluation.comparison import summarize_scores
     from lmkiln.evaluation.scored_model import ScoredModel
-    from lmkiln.models.files import fetch_model
 
-    model, rows = (
-        ScoredModel(fetch_model(base), tokenizer.path, load_prompt_format(tokens.path), context_length),
-        sample_rows(sample),
-    )
-    return summarize_scores(model.score([rows], device.value)[0], held_out.sizes(rows))
+    model, rows = ScoredModel.base(base, tokenizer, tokens, context_length), sample_rows(sample)
+    (scores,) = model.score([rows], device.value)
+    return summarize_scores(scores, held_out.sizes(rows)) | {"scores": scores.tolist()}
 
 
 def read_samples(evaluation: Artifact) -> list[dict[str, Any]]:

@@ -13,6 +13,12 @@ FIELD_CHARACTERS = 60
 
 SAMPLES_SHOWN = 6
 SAMPLE_CHARACTERS = 240
+RANKED_SCORES = {
+    "preference_accuracy": ("preference accuracy", ".1%"),
+    "preference_margin": ("margin", ".2f"),
+    "holdout_bits_per_byte": ("bits per byte", ".4f"),
+    "holdout_loss": ("held-out loss", ".4f"),
+}
 Summary = dict[str, Any]
 
 
@@ -24,7 +30,11 @@ def bits_line(scores: dict[str, Any]) -> str:
 
 def score_line(metrics: dict[str, Any]) -> str:
     base = f", where its base has {metrics['base_bits_per_byte']:.4f}" if metrics.get("base_bits_per_byte") else ""
-    return f"Held-out loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte{base}"
+    scores = f"loss {metrics['holdout_loss']:.4f}, {metrics['holdout_bits_per_byte']:.4f} bits per byte{base}"
+    if (accuracy := metrics.get("preference_accuracy")) is None:
+        return f"Held-out {scores}"
+    margin = metrics["preference_margin"]
+    return f"Held-out preference accuracy {accuracy:.1%}, margin {margin:.2f} nats. On the good answers: {scores}"
 
 
 def sample_lines(sample: dict[str, Any], most: int) -> list[str]:
@@ -119,15 +129,29 @@ def _generate_command(summary: Summary) -> str:
 
 def ranking_text(sweep: dict[str, Any]) -> str:
     trials = sweep["trials"]
-    header = ["rank", *trials[0]["values"], "bits per byte", "held-out loss", "time"]
+    shown = shown_scores(trials[0])
+    header = ["rank", *trials[0]["values"], *(title for title, _ in shown.values()), "time"]
     failures = [printable(f"{trial['label']} failed: {trial['error']}") for trial in trials if trial["error"]]
-    ranking = [columns([header, *map(_cells, trials)]), *failures, f"Sweep:  {sweep['mlflow_url']}"]
+    ranking = [
+        columns([header, *(_cells(trial, shown) for trial in trials)]),
+        *failures,
+        f"Sweep:  {sweep['mlflow_url']}",
+    ]
     return "\n".join([*ranking, "", printable(f"The best is {trials[0]['label']}."), summary_text(sweep["best"])])
 
 
-def _cells(trial: dict[str, Any]) -> list[str]:
+def shown_scores(best: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """A ranking's columns, each with its title and format. It is ordered by the first."""
+    return {name: column for name, column in RANKED_SCORES.items() if name in best}
+
+
+def score_cells(trial: dict[str, Any], shown: dict[str, tuple[str, str]]) -> list[str]:
+    cells = [format(trial[name], spec) if name in trial else "" for name, (_, spec) in shown.items()]
+    return [cells[0] + " (collapsed)" * trial.get("collapsed", False), *cells[1:]]
+
+
+def _cells(trial: dict[str, Any], shown: dict[str, tuple[str, str]]) -> list[str]:
     values = map(spelled, trial["values"].values())
     if trial["error"]:
-        return ["", *values, "failed", "", ""]
-    scores = (f"{trial[name]:.4f}" for name in ("holdout_bits_per_byte", "holdout_loss"))
-    return [str(trial["rank"]), *values, *scores, spoken_duration(trial["train_seconds"])]
+        return ["", *values, "failed", *[""] * len(shown)]
+    return [str(trial["rank"]), *values, *score_cells(trial, shown), spoken_duration(trial["train_seconds"])]

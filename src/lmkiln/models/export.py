@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, load_prompt_format
 from lmkiln.data.tokens import TokenFiles
-from lmkiln.models.files import VOCABULARY_KEYS, fetch_model
+from lmkiln.models.files import FROM_SCRATCH, VOCABULARY_KEYS, fetch_model, is_from_scratch
 from lmkiln.recipe.schema import Sampling
 from lmkiln.sources.repos import Repo
 from lmkiln.store.artifact import Artifact, Counts
@@ -62,8 +62,9 @@ def exported_model(
     for part in (weights, tokenizer):
         shutil.copytree(part.path, out, copy_function=_link_or_copy, dirs_exist_ok=True)
     context = {"context_length": weights.counts["plan"]["context_length"]}
-    _write_json(out / PROMPT_FORMAT_FILE, read_json(tokens.path / PROMPT_FORMAT_FILE) | context)
     folder = fetch_model(base) if base else None
+    origin = {FROM_SCRATCH: True} if not folder or is_from_scratch(folder) else {}
+    _write_json(out / PROMPT_FORMAT_FILE, read_json(tokens.path / PROMPT_FORMAT_FILE) | context | origin)
     original, options = _settings(folder, "config.json"), _settings(folder, GENERATION_FILE)
     config = exported_config(read_json(out / "config.json"), original, cast_like(folder or out, out))
     # A new model's config has no ids that were meant for this tokenizer.

@@ -8,11 +8,12 @@ from lmkiln.data.templates import PROMPT_FORMAT_FILE
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import listed
 from lmkiln.sources.repos import Repo
-from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE
+from lmkiln.tokenizer.definition import CONFIG_FILE, TOKENIZER_FILE, read_json
 from lmkiln.tokenizer.stages import imported_tokenizer
 
 # In order of preference. transformers reads the second kind with weights_only, which runs no code.
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+FROM_SCRATCH = "from_scratch"
 SETTINGS = ("config.json", "generation_config.json", PROMPT_FORMAT_FILE)
 VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input", "unpadded_vocab_size")
 # Whatever transformers would load. Nothing else in a folder is exported or sent, and nothing else in a repo is removed.
@@ -47,6 +48,11 @@ def tokenizer_folder(repo: Repo) -> Path:
     if PROMPT_FORMAT_FILE in repo.files:
         return repo.fetch([TOKENIZER_FILE, CONFIG_FILE, PROMPT_FORMAT_FILE])
     return imported_tokenizer(repo, []).path
+
+
+def is_from_scratch(folder: Path) -> bool:
+    """Whether lmkiln made this model from random weights, in one run or in several."""
+    return (folder / PROMPT_FORMAT_FILE).exists() and bool(read_json(folder / PROMPT_FORMAT_FILE).get(FROM_SCRATCH))
 
 
 def _adapter_refusal(repo: Repo) -> str:

@@ -13,6 +13,7 @@ from lmkiln.data.templates import load_prompt_format
 from lmkiln.evaluation.comparison import NotComparable, as_scores
 from lmkiln.evaluation.data_record import DataRecord, stored_record
 from lmkiln.evaluation.gate import Entrant, Finding, hold_against, hold_against_start
+from lmkiln.evaluation.preference_gate import hold_against_base, hold_against_champion
 from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.pipeline.data_records import record_for
 from lmkiln.pipeline.preparation import Inputs
@@ -124,6 +125,10 @@ class Entry:
 
     def _compare(self, client: MlflowClient, candidate: ModelVersion, champion: ModelVersion | None) -> Finding:
         result, scores = self.result, self.result.evaluation
+        if result.learned_preferences and result.base:
+            bits = scores.holdout_bits_per_byte, result.base.holdout_bits_per_byte
+            if not (finding := hold_against_base(result.preferences, *bits)).wins or not champion:
+                return finding
         if not champion:
             guessed_bits = scores.scored_tokens * math.log2(self.tokenizer.vocab_size) + 8 * scores.lost_bytes
             guessing = guessed_bits / scores.scored_bytes
@@ -136,7 +141,17 @@ class Entry:
             model = ScoredModel.exported(model_folder(client, champion))
             record = record_for(client, champion, result.corpus)
             theirs = Entrant(int(champion.version), model, record, baselines_of(client, champion))
-            return hold_against(ours, theirs, result.corpus, self.spec.gate.tolerance, self.spec.train.device)
+            tolerance, device = self.spec.gate.tolerance, self.spec.train.device
+            if result.learned_preferences:
+                return hold_against_champion(ours, theirs, self._base(ours.record), result.corpus, tolerance, device)
+            return hold_against(ours, theirs, result.corpus, tolerance, device)
+
+    def _base(self, record: DataRecord) -> ScoredModel:
+        result = self.result
+        assert self.inputs.model and result.base
+        base = ScoredModel.base(self.inputs.model, self.tokenizer, result.tokens, result.model.context_length)
+        base.remember(record.sample, as_scores(result.base.scores))
+        return base
 
     def _record(self) -> DataRecord:
         result, request = self.result, recipe_request(self.spec, self.inputs)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from lmkiln.data.documents import Documents
 from lmkiln.data.executor import on_cluster
 from lmkiln.data.holdout import HeldOut
 from lmkiln.evaluation.scored_model import ScoredModel
@@ -15,10 +14,11 @@ from lmkiln.evaluation.screening import Screening
 from lmkiln.pipeline.context import Context
 from lmkiln.pipeline.data_records import corpus_with, record_for
 from lmkiln.pipeline.exporting import export
-from lmkiln.pipeline.graph import check_recipe, prepare_from, publish, train_model
+from lmkiln.pipeline.graph import Prepared, check_recipe, prepare_from, publish, train_model
 from lmkiln.pipeline.preparation import Inputs, download
 from lmkiln.pipeline.request_keys import request_tag, standing_tag
 from lmkiln.pipeline.summary import Summary, all_stages, summarize_data, summarize_model
+from lmkiln.pipeline.training import needs_reference
 from lmkiln.pipeline.warm_start import find_warm_start
 from lmkiln.recipe.schema import Recipe, check_retraining
 from lmkiln.runtime.errors import KilnError
@@ -65,7 +65,7 @@ def _retrain(context: Context, spec: Recipe, ledger: Ledger) -> Summary:
         sent = context.run(publish, inputs, spec).summary() if spec.publish.repo and unchanged.champion else None
         return {"name": spec.name, "stages": all_stages(context.stages), **unchanged.summary(), "published": sent}
     data = prepare_from(context, spec, inputs, find_warm_start(spec, inputs))
-    if held := screen(spec, inputs, data.documents):
+    if held := screen(spec, data):
         if context.orchestrator and held.champion:
             context.orchestrator.announce(spec.name, held.outcome, held.champion, held.verdict, held.link)
         return summarize_data(spec.name, context.stages, data) | held.summary()
@@ -95,24 +95,28 @@ def find_unchanged(spec: Recipe, inputs: Inputs) -> Stop | None:
     return None
 
 
-def screen(spec: Recipe, inputs: Inputs, documents: Documents) -> Stop | None:
+def screen(spec: Recipe, data: Prepared) -> Stop | None:
     with connection() as client, on_cluster(spec.data.cluster):
         if not (champion := champion_of(client, spec.name)) or WEIGHTS_TAG not in champion.tags:
             return None
         # What a run has looked up is not pruned, so the champion can be restored.
         for part in STAGE_OF:
             stored_copy(champion, part)
-        corpus = corpus_with(HeldOut(documents, spec.prompt), inputs, spec)
+        corpus = corpus_with(HeldOut(data.documents, spec.prompt), data.inputs, spec)
         model, record = ScoredModel.exported(model_folder(client, champion)), record_for(client, champion, corpus)
-        reason = Screening(corpus, record).reason_to_hold(model, spec.train.device)
+        screening = Screening(corpus, record)
+        reason = screening.reason_to_hold(model, spec.train.device)
+        if not reason and data.inputs.model and needs_reference(data.tokens, spec):
+            base = ScoredModel.base(data.inputs.model, data.tokenizer, data.tokens, model.context_length)
+            reason = screening.reversed_preferences(model, base, spec.train.device)
         link = run_link(client.get_run(champion.run_id)) if reason else ""
     return Stop("held", reason, None, link, int(champion.version)) if reason else None
 
 
-def warn_if_held(spec: Recipe, inputs: Inputs, documents: Documents) -> None:
+def warn_if_held(spec: Recipe, data: Prepared) -> None:
     """For a person who means it. A champion whose files are lost must not keep its successor from training."""
     try:
-        if not find_unchanged(spec, inputs) and (held := screen(spec, inputs, documents)):
+        if not find_unchanged(spec, data.inputs) and (held := screen(spec, data)):
             log.warning("%s A scheduled run would stop here.", held.verdict)
     except KilnError as error:
         log.warning("%s", error)

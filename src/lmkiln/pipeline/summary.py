@@ -43,7 +43,8 @@ def summarize_model(trained: Trained) -> Summary:
         "verdict": registered.verdict,
         "champion_version": registered.champion,
         "published": trained.published and trained.published.summary(),
-        "metrics": evaluated.evaluation.metrics
+        "metrics": {"preference_accuracy": None}
+        | evaluated.metrics
         | {"base_bits_per_byte": evaluated.base_bits_per_byte}
         | weights.metrics,
         "conditions": evaluated.evaluation.conditions,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from lmkiln.evaluation.preference_gate import has_collapsed
 from lmkiln.models.checking import check_architecture
 from lmkiln.pipeline.context import Context, Stages
 from lmkiln.pipeline.exporting import check_exporting
@@ -81,13 +82,23 @@ def _attempt(context: Context, trial: Trial, data: Prepared, parent: Run) -> Att
         row["error"] = first_line(error)
         log.warning("This trial failed: %s", row["error"])
         return Attempt(trial, data, context.stages, None, row)
-    row |= candidate.evaluated.evaluation.metrics | {"train_seconds": candidate.weights.train_seconds}
+    result = candidate.evaluated
+    row |= result.metrics | {"train_seconds": candidate.weights.train_seconds}
+    if result.learned_preferences and result.base:
+        row["collapsed"] = has_collapsed(result.evaluation.holdout_bits_per_byte, result.base.holdout_bits_per_byte)
     row |= adopt(parent, trial.spec.name, candidate.weights.key, candidate.evaluated.evaluation.key)
     return Attempt(trial, data, context.stages, candidate, row)
 
 
+def _standing(attempt: Attempt) -> tuple[Any, ...]:
+    """Lower is better. With preferences, one that the gate would refuse as collapsed comes after all others."""
+    row = attempt.row
+    preferences = (-row.get(name, 0) for name in ("preference_accuracy", "preference_margin"))
+    return not attempt.candidate, row.get("collapsed", False), *preferences, row[SCORES[0]] or 0
+
+
 def _rank(attempts: list[Attempt]) -> tuple[Attempt, Candidate, list[dict[str, Any]]]:
-    ordered = sorted(attempts, key=lambda attempt: attempt.row[SCORES[0]] if attempt.candidate else float("inf"))
+    ordered = sorted(attempts, key=_standing)
     best = ordered[0]
     if not best.candidate:
         raise KilnError(f"Every trial failed. The first, {best.trial.label}: {best.row['error']}")

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from lmkiln.data.documents import Documents
 from lmkiln.data.fingerprints import Fingerprint
-from lmkiln.data.holdout import HeldOut, HoldoutSample, holdout_sample
+from lmkiln.data.holdout import HeldOut, HoldoutSample, holdout_sample, sample_rows
 from lmkiln.data.rereading import Corpus
 from lmkiln.data.tokens import TokenFiles
+from lmkiln.evaluation.comparison import as_scores
+from lmkiln.evaluation.preferences import Preferences
 from lmkiln.evaluation.stage import Evaluation, evaluated, evaluated_base
 from lmkiln.evaluation.summary_text import bits_line
 from lmkiln.models.export import ExportedModel, exported_model
@@ -45,11 +47,27 @@ log = logging.getLogger(__name__)
 class Evaluated:
     model: ExportedModel
     evaluation: Evaluation
-    base_bits_per_byte: float | None
+    base: Evaluation | None
     corpus: Corpus
     sample: HoldoutSample
     ancestors: Fingerprint
     """What its initial weights were trained on."""
+    tokens: TokenFiles
+    learned_preferences: bool
+
+    @property
+    def base_bits_per_byte(self) -> float | None:
+        return self.base.holdout_bits_per_byte if self.base else None
+
+    @cached_property
+    def preferences(self) -> Preferences | None:
+        if not (self.learned_preferences and self.base):
+            return None
+        return Preferences.of(sample_rows(self.sample), as_scores(self.evaluation.scores), as_scores(self.base.scores))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.evaluation.metrics | (self.preferences.metrics if self.preferences else {})
 
     @property
     def cached(self) -> bool:
@@ -103,7 +121,8 @@ class TrackedRun(ExitStack):
             return
         if not self.run:
             self.recording(lambda _: replace(weights, cached=True))
-        log_evaluation(self.name, self.run, weights, result.evaluation, result.base_bits_per_byte)
+        base = {"base_bits_per_byte": result.base.holdout_bits_per_byte} if result.base else {}
+        log_evaluation(self.name, self.run, weights, result.evaluation, result.metrics | base)
 
     def _finished(self, evaluation: str | None = None) -> "Run | None":
         from lmkiln.tracking.client import connection
@@ -249,6 +268,5 @@ def evaluate(
         sample = holdout_sample(held_out, Fingerprint())
     evaluation, base = evaluated(model, held_out, sample, tokens, device), None
     if inputs.model:
-        scores = evaluated_base(inputs.model, tokenizer, tokens, model.context_length, held_out, sample, device)
-        base = scores.holdout_bits_per_byte
-    return Evaluated(model, evaluation, base, corpus, sample, ancestors)
+        base = evaluated_base(inputs.model, tokenizer, tokens, model.context_length, held_out, sample, device)
+    return Evaluated(model, evaluation, base, corpus, sample, ancestors, tokens, needs_reference(tokens, spec))

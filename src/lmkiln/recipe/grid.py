@@ -20,6 +20,7 @@ FIXED = {
     "retrain": ONE_MODEL,
     "publish": ONE_MODEL,
     "data": "Scores on different text do not compare. With `lmkiln train` for each, the gate scores both on one.",
+    "train.objective": "Each has a score of its own. With `lmkiln train` for each, the gate compares them.",
     "sampling": "It changes no score. Try its values with `lmkiln generate`.",
 }
 
@@ -68,7 +69,7 @@ def _check(grid: Grid, overrides: Overrides) -> None:
     for key, values in grid.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise KilnError(f"The grid's {key} must be a list of values, such as [0.001, 0.003].")
-        if reason := FIXED.get(key.partition(".")[0]):
+        if reason := FIXED.get(key) or FIXED.get(key.partition(".")[0]):
             raise KilnError(f"A sweep cannot vary {key}. {reason}")
         if key in overrides:
             raise KilnError(f"{key} is given twice, with one value and with several. Leave one out.")

@@ -15,7 +15,7 @@ from lmkiln.tracking.client import REVIEW_FILE, REVIEW_TAG, connection, unless_m
 from lmkiln.tracking.description import describe_run, describe_version
 from lmkiln.tracking.promotion import OVERRIDE_TAG
 from lmkiln.tracking.registry import champion_of
-from lmkiln.tracking.review import BASE_SCORE, PLOT_FILE, Headline, loss_plot, write_review
+from lmkiln.tracking.review import PLOT_FILE, Headline, loss_plot, write_review
 from lmkiln.tracking.runs import EVALUATION_TAG, KEY_TAG, RunDescription, finished_run
 from lmkiln.training.stage import TrainedWeights
 
@@ -32,11 +32,10 @@ def log_start(claim: Claim, description: RunDescription) -> Run:
 
 
 def log_evaluation(
-    name: str, run: Run, weights: TrainedWeights, evaluation: Evaluation, base_score: float | None
+    name: str, run: Run, weights: TrainedWeights, evaluation: Evaluation, scores: dict[str, float]
 ) -> None:
     run_id, now = run.info.run_id, int(time.time() * 1000)
-    values = evaluation.metrics | {"train_seconds": weights.train_seconds}
-    values |= {BASE_SCORE: base_score} if base_score else {}
+    values = scores | {"train_seconds": weights.train_seconds}
     new = {key: value for key, value in values.items() if run.data.metrics.get(key) != value}
     with connection() as client:
         client.log_batch(run_id, [Metric(key, value, now, weights.best_step) for key, value in new.items()])

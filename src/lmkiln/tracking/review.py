@@ -29,7 +29,6 @@ RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "data_report.md"
 PLOT_FILE = "loss.svg"
 SCORE = "holdout_bits_per_byte"
-BASE_SCORE = "base_bits_per_byte"
 SAMPLES_SHOWN = 4
 SAMPLE_CHARACTERS = 300
 HEADLINE_CHARACTERS = 1000

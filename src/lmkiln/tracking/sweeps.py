@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NAME
 
+from lmkiln.evaluation.summary_text import score_cells, shown_scores
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import shortened
 from lmkiln.tracking.claims import Claim, close_abandoned_runs, ending_as_the_block_does, holding
@@ -56,7 +57,9 @@ def adopt(sweep: Run, name: str, key: str, evaluation: str) -> dict[str, str]:
 def log_ranking(sweep: Run, rows: list[Row], outcome: str, reason: str) -> None:
     """The best comes first, and the outcome is its."""
     best, count = rows[0], len(rows)
-    ranking = table(["Rank", "Settings", "Bits per byte"], map(_cells, rows))
+    shown = {name: column for name, column in shown_scores(best).items() if name != "holdout_loss"}
+    titles = (title.capitalize() for title, _ in shown.values())
+    ranking = table(["Rank", "Settings", *titles], (_cells(row, shown) for row in rows))
     winner = Headline(outcome.title(), f"The best of {count} is {best['label']}. {reason}")
     with connection() as client:
         if sweep.data.metrics.get(BEST_SCORE) != best[SCORE]:
@@ -75,8 +78,8 @@ def _mark_loser(client: MlflowClient, run_id: str, standing: str) -> None:
         describe_run(client, run_id, loser, {STANDING_TAG: standing})
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, shown: dict[str, tuple[str, str]]) -> list[str]:
     label = as_text(shortened(row["label"], 200))
     if row["error"]:
-        return ["failed", label, as_text(shortened(row["error"], 200))]
-    return [str(row["rank"]), f"[{label}](#{row['mlflow_url'].partition('#')[2]})", f"{row[SCORE]:.4f}"]
+        return ["failed", label, as_text(shortened(row["error"], 200)), *[""] * (len(shown) - 1)]
+    return [str(row["rank"]), f"[{label}](#{row['mlflow_url'].partition('#')[2]})", *score_cells(row, shown)]

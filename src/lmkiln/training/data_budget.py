@@ -21,9 +21,9 @@ def usable_bytes(spec: Recipe) -> float:
 
 def _step_tokens(spec: Recipe) -> int:
     from lmkiln.training.job import FROM_SCRATCH_CONTEXT
-    from lmkiln.training.plan import FINE_TUNING
+    from lmkiln.training.plan import FINE_TUNING_BATCH
 
-    batch_size = spec.train.batch_size or (FINE_TUNING["batch_size"] if spec.model.pretrained else None)
+    batch_size = spec.train.batch_size or (FINE_TUNING_BATCH if spec.model.pretrained else None)
     return batch_size * (spec.model.context_length or FROM_SCRATCH_CONTEXT) if batch_size else STEP_TOKENS
 
 

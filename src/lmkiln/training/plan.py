@@ -9,6 +9,7 @@ from lmkiln.data.tokens import Tokens
 from lmkiln.models.architectures import DEFAULT_ARCHITECTURE, config_values, matrix_parameters
 from lmkiln.models.building import context_limit, load_config
 from lmkiln.models.devices import Hardware
+from lmkiln.models.files import is_from_scratch
 from lmkiln.recipe.training import TrainConfig
 from lmkiln.runtime.errors import KilnError
 from lmkiln.training.job import FINE_TUNING_CONTEXT, FROM_SCRATCH_CONTEXT, Job, Plan
@@ -17,7 +18,10 @@ from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
 TOKENS_PER_PARAMETER = 20
 MOST_EPOCHS = 4
 DEFAULT_MINUTES = 30
-FINE_TUNING = {"epochs": 1, "batch_size": 32}
+FINE_TUNING_BATCH = 32
+# A base that lmkiln trained from scratch knows little, and its weights are large from Muon's high rates. So it needs
+# more passes and larger steps than one that has read trillions of tokens.
+OWN_BASE_EPOCHS, OWN_BASE_RATE_BY_WIDTH = 3, 0.8
 # A little data is learned better in more and smaller steps.
 FEWEST_FINE_TUNING_STEPS = 48
 MOST_EVALUATIONS = 20
@@ -158,7 +162,7 @@ def _require_answers(data: TrainingSet) -> None:
 def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) -> float:
     train_config, corpus = job.train_config, float(tokens.stream_length)
     if train_config.epochs or job.fine_tunes:
-        return (train_config.epochs or FINE_TUNING["epochs"]) * corpus
+        return (train_config.epochs or (OWN_BASE_EPOCHS if _has_own_base(job) and tokens.prompted else 1)) * corpus
     parameters = matrix_parameters(depth, tokens.vocab_size)
     affordable = (train_config.minutes or DEFAULT_MINUTES) * 60 * hardware.usual_flops / (6 * parameters)
     if train_config.minutes:
@@ -169,7 +173,7 @@ def _horizon_tokens(job: Job, depth: int, tokens: Tokens, hardware: Hardware) ->
 
 def _batch_size(job: Job, examples: float, example_tokens: float) -> int:
     if job.fine_tunes:
-        return min(FINE_TUNING["batch_size"], 2 ** max(2, math.floor(math.log2(examples / FEWEST_FINE_TUNING_STEPS))))
+        return min(FINE_TUNING_BATCH, 2 ** max(2, math.floor(math.log2(examples / FEWEST_FINE_TUNING_STEPS))))
     step_tokens = 2048 * (examples * example_tokens / 5e5) ** 0.5
     return 2 ** max(2, round(math.log2(step_tokens / example_tokens)))
 
@@ -177,7 +181,14 @@ def _batch_size(job: Job, examples: float, example_tokens: float) -> int:
 def _fine_tuning_rate(job: Job) -> float:
     """Wider models take smaller steps: 1e-4 for GPT-2, and 2e-5 at 7B parameters."""
     assert job.initial_weights
-    return 4e-4 if job.shape.lora else min(1e-4, 0.08 / load_config(job.initial_weights).hidden_size)
+    width = load_config(job.initial_weights).hidden_size
+    if _has_own_base(job):
+        return OWN_BASE_RATE_BY_WIDTH / max(width, 128)
+    return 4e-4 if job.shape.lora else min(1e-4, 0.08 / width)
+
+
+def _has_own_base(job: Job) -> bool:
+    return job.initial_weights is not None and is_from_scratch(job.initial_weights)
 
 
 def _rate(job: Job, optimizer: str, depth: int, steps: int) -> float:
