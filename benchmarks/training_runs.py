@@ -46,7 +46,13 @@ def prepared(work: Path, recipe: Callable[[], tuple[list[str], dict[str, Any]]])
 
 
 def train_with_lmkiln(
-    tokenizer: Artifact, tokens: Artifact, pretrained: Path | None, shape: Shape, settings: Training, out: Path
+    tokenizer: Artifact,
+    tokens: Artifact,
+    pretrained: Path | None,
+    shape: Shape,
+    settings: Training,
+    out: Path,
+    reference: str | None = None,
 ) -> dict[str, Any]:
     """The process that `lmkiln train` starts. Gives the stage's counts."""
     job = Job(
@@ -60,6 +66,7 @@ def train_with_lmkiln(
         execution=settings.part(Execution),
         sampling=Sampling(),
         out=out,
+        reference=reference,
     )
     return launch(job, lambda event: None)
 

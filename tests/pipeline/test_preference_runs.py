@@ -104,6 +104,7 @@ def test_a_sweep_ranks_by_preference_accuracy_and_puts_a_collapsed_trial_last(pr
     [("dpo_en_demo.json", "dpo"), ("harmless-base-test.jsonl.gz", "dpo"), ("kto_en_demo.json", "kto")],
 )
 def test_real_preferences_train_as_they_are(project, shared_data, file, objective):
+    save_base(project.folder / "base", (shared_data / "chats/kto_en_demo.json").read_text("utf-8").splitlines())
     source = {"data.source": str(shared_data / "chats" / file), "data.holdout.fraction": 0.03}
     summary = project.night(source | {"train.steps": 2, "train.lr": 1e-3})
     assert summary["plan"]["objective"] == objective

@@ -4,7 +4,7 @@ import json
 import random
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 WORDS = [first + second for first in "bcdfghjklm" for second in "aeiou"]
@@ -15,12 +15,15 @@ TEMPLATE = (
 )
 
 
-def save_base(folder):
+def save_base(folder, lines=None):
+    """Its tokenizer knows the words above, or is trained on some lines."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [(word[0], word[1]) for word in WORDS] + [("Ġ", word) for word in WORDS]
     vocabulary = {token: number for number, token in enumerate([*symbols, *map("".join, merges)])}
     engine = Tokenizer(models.BPE(vocabulary, merges))
     engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if lines:
+        engine.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=2000, initial_alphabet=symbols))
     engine.add_special_tokens(["<|end|>", "<|user|>", "<|assistant|>", "<|system|>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=engine, eos_token="<|end|>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from lmkiln.data.arrays import as_numpy, lengths_of
 from lmkiln.data.chats import MESSAGES
 from lmkiln.data.documents import column_field
-from lmkiln.data.holdout import plain_rows
+from lmkiln.data.holdout import has_good_answer, plain_rows
 from lmkiln.data.rereading import Corpus
 from lmkiln.evaluation.comparison import CONFIDENCE, FEWEST_TEXTS, Comparison, NotComparable, compare
 from lmkiln.evaluation.data_record import Baseline, DataRecord
@@ -170,7 +170,7 @@ def _in_pieces(rows: pa.RecordBatch | None) -> pa.RecordBatch | None:
 def _compare(
     rows: pa.RecordBatch | None, ours: np.ndarray, theirs: np.ndarray, corpus: Corpus, confidence: float
 ) -> Comparison | None:
-    if not rows or not (both := ~np.isnan(ours + theirs)).any():
+    if not rows or not (both := ~np.isnan(ours + theirs) & has_good_answer(rows)).any():
         return None
     return compare(
         ours[both], theirs[both], corpus.held_out.sizes(rows)[both], as_numpy(rows["hash"])[both], confidence
