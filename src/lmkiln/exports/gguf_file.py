@@ -35,6 +35,9 @@ VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32
 BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # A share of a tensor that stays in a core's cache through all steps of its conversion.
 CHUNK_VALUES = 2**17
+UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+# The bits of f16 by those of bfloat16, for each positive number that both hold.
+BF16_TO_F16 = (np.arange(0x4780, dtype=np.uint32) << 16).view(np.float32).astype(np.float16).view(np.uint16)
 
 
 @dataclass(frozen=True)
@@ -226,10 +229,30 @@ def _encoded(values: np.ndarray, kind: Type, pool: Executor) -> np.ndarray:
 
     def encode(start: int) -> None:
         with np.errstate(over="raise"):
-            encoded[start : start + step] = gguf.quantize(_as_float32(rows[start : start + step]), kind).view(np.uint8)
+            encoded[start : start + step] = _quantized(rows[start : start + step], kind).view(np.uint8)
 
     list(pool.map(encode, range(0, len(rows), step)))
     return encoded
+
+
+def _quantized(rows: np.ndarray, kind: Type) -> np.ndarray:
+    """The bytes of gguf.quantize. The two usual cases take a third of its time."""
+    if kind == Type.F16 and rows.dtype == np.uint16 and (magnitudes := rows & 0x7FFF).max() < len(BF16_TO_F16):
+        return np.ascontiguousarray(BF16_TO_F16.take(magnitudes) | (rows & 0x8000))
+    values = _as_float32(rows)
+    return _q8_0(values).reshape(len(rows), -1) if kind == Type.Q8_0 else gguf.quantize(values, kind)
+
+
+def _q8_0(values: np.ndarray) -> np.ndarray:
+    """Each block is a scale in f16, and its values as whole multiples of that."""
+    size = gguf.GGML_QUANT_SIZES[Type.Q8_0][0]
+    scales = np.maximum.reduceat(np.abs(values).ravel(), np.arange(0, values.size, size)) / 127
+    scaled = values.reshape(-1, size) * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)[:, None]
+    # The cast cuts toward zero, so this rounds halves away from it.
+    scaled += ((scaled.view(np.uint32) & 0x8000_0000) | UNDER_HALF.view(np.uint32)).view(np.float32)
+    blocks = np.empty(len(scales), [("scale", "<f2"), ("values", "i1", size)])
+    blocks["scale"], blocks["values"] = scales, scaled
+    return blocks
 
 
 def _as_float32(stored: np.ndarray) -> np.ndarray:
