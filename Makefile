@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test check bench
+.PHONY: install demo test check bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ test: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/page.py '$(ONLY)'
+
+# It installs nothing, so that it runs offline. WITH='...' passes arguments, such as --tiny.
+bench-gpu:
+	$(BIN)/python benchmarks/gpu.py $(WITH)
 
 check: $(INSTALLED) build/typing
 	$(BIN)/ruff check .

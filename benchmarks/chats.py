@@ -23,11 +23,22 @@ def with_system_prompt(data: Path, path: Path) -> Path:
 
 def sharing_nothing(data: Path, path: Path) -> Path:
     """The user gives a sentence of the news in German, and the assistant gives it in English."""
-    german, english = (
+    german, english = _news(data)
+    return _write(({"user": asked, "assistant": answer} for asked, answer in zip(german, english, strict=True)), path)
+
+
+def of_mixed_lengths(data: Path, path: Path, longest: int) -> Path:
+    """The same, with from one to `longest` sentences a chat. Each begins with another sentence."""
+    german, english = _news(data)
+    spans = (slice(start, start + 1 + start % longest) for start in range(len(german)))
+    return _write(({"user": " ".join(german[span]), "assistant": " ".join(english[span])} for span in spans), path)
+
+
+def _news(data: Path) -> list[list[str]]:
+    return [
         (data / f"multilingual/ntrex/newstest2019-{name}.txt").read_text("utf-8").splitlines()
         for name in ("ref.deu", "src.eng")
-    )
-    return _write(({"user": asked, "assistant": answer} for asked, answer in zip(german, english, strict=True)), path)
+    ]
 
 
 def _write(chats, path: Path) -> Path:

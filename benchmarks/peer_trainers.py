@@ -11,8 +11,9 @@ import transformers
 
 from lmkiln.data.batching import TrainingSet
 from lmkiln.data.tokens import TokenFiles, open_tokens
-from lmkiln.models.building import fit_vocabulary, load_model
-from lmkiln.models.frozen import thaw
+from lmkiln.models.building import fit_vocabulary, load_config
+from lmkiln.models.devices import Hardware
+from lmkiln.models.frozen import import_bitsandbytes
 from lmkiln.store.opening import open_store
 
 
@@ -42,8 +43,10 @@ def rows_of_steps(request):
             yield {"input_ids": [*examples.inputs[number, :length].tolist(), int(targets[-1])], "labels": labels}
 
 
-def padded_to(width):
+def padded_to(fixed_width):
     def collate(rows):
+        width = fixed_width or max(len(row["labels"]) for row in rows)
+
         def column(values, filler):
             return torch.tensor([(row + [filler] * width)[:width] for row in values])
 
@@ -70,6 +73,8 @@ def arguments_of(request):
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
         "torch_compile": request.get("compile", False),
+        "use_liger_kernel": request.get("liger", False),
+        "logging_steps": 1,
         "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "report_to": "none",
@@ -91,14 +96,33 @@ def sft_trainer(model, rows, request):
     return trl.SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def main(request):
-    model, timer = thaw(load_model(Path(request["model"]))).float(), StepTimer()
+def model_for(request):
+    """As in lmkiln, what is trained is kept in fp32, and a frozen base as it came."""
+    lora, attention = request.get("lora"), "flash_attention_2" if request.get("flash") else None
+    options = {"dtype": "auto" if lora else torch.float32, "attn_implementation": attention}
+    config = load_config(Path(request["model"]))
+    config.update({name: 0.0 for name in config.to_dict() if name.endswith(("dropout", "pdrop"))})
+    model = transformers.AutoModelForCausalLM.from_pretrained(request["model"], config=config, **options)
     fit_vocabulary(model, request["vocab_size"])
+    if not lora:
+        return model
+    import peft
+
+    sizes = {"r": lora["rank"], "lora_alpha": 2 * lora["rank"]}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes))
+
+
+def main(request):
+    import_bitsandbytes()
+    model, timer = model_for(request), StepTimer()
     trainer = (sft_trainer if "sft" in request else plain_trainer)(model, list(rows_of_steps(request)), request)
     trainer.add_callback(timer)
     trainer.train()
-    model.save_pretrained(request["out"])
-    print(json.dumps({"step_seconds": np.diff(timer.times).tolist()}))
+    if request.get("keep", True):
+        model.save_pretrained(request["out"])
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    memory = Hardware(model.device).peak_memory() / 1e9
+    print(json.dumps({"step_seconds": np.diff(timer.times).tolist(), "losses": losses, "memory_gb": memory}))
 
 
 if __name__ == "__main__":
