@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkiln.data.batching import Examples
-from lmkiln.data.micro_batches import Targets
+from lmkiln.data.micro_batches import FewShapes, Layout, Targets
 from lmkiln.models import loss as head
+from lmkiln.models.attention import flex_tree
 from lmkiln.models.folded_layer import FoldedLayer, fold_layers
 from lmkiln.models.kernels import fuse_activations
 from lmkiln.models.lora import add_adapter
@@ -89,9 +90,64 @@ def test_a_model_that_the_fast_path_would_get_wrong_takes_its_own_forward_pass(t
     assert_same_step(ours(model, examples, 100), padded_reference(model, examples), 1e-4)
 
 
-def test_a_cap_is_noticed_even_while_the_logits_are_too_small_to_feel_it(tiny_model):
-    model = tiny_model("gemma2", attn_logit_softcapping=None, final_logit_softcapping=30.0)
-    assert "caps" in fast_path_obstacle(model, 20)
+def test_a_scale_of_the_logits_is_noticed(tiny_model):
+    assert "scales" in fast_path_obstacle(tiny_model("cohere", logit_scale=0.999), 20)
+
+
+def test_a_soft_cap_takes_the_fast_path_and_gives_the_step_of_padded_batches(tiny_model):
+    model, examples = (
+        tiny_model("gemma2", attn_logit_softcapping=None, final_logit_softcapping=0.7),
+        random_forest(6, 9),
+    )
+    assert fast_path_obstacle(model, 70) is None
+    assert_same_step(ours(model, examples, 100), reference := padded_reference(model, examples))
+    model.zero_grad()
+    loss = SummedLoss(model, fast=True)
+    (batch,) = loss.layout(True, 4096).micro_batches(Examples.of(examples))
+    (by_example := loss(batch, lambda log_probs: -log_probs.sum())).backward()
+    assert_same_step((by_example.item(), gradients(model)), reference)
+
+
+def in_few_shapes(examples, flex, micro_batch_tokens=4096):
+    return Layout(True, micro_batch_tokens, few_shapes=FewShapes(400, flex)).micro_batches(Examples.of(examples))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("flex", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_a_forest_that_is_padded_to_few_shapes_gives_the_loss_of_padded_batches(tiny_model, architecture, flex):
+    """A CPU has only the forward pass of flex attention."""
+    model, examples = tiny_model(architecture), random_forest(7, 60)
+    wanted, loss = padded_reference(model, examples)[0], SummedLoss(model, fast=True)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        assert sum(map(loss, in_few_shapes(examples, flex))).item() == pytest.approx(wanted, rel=2e-5)
+
+
+@pytest.mark.parametrize("flex", [False, True])
+def test_forests_of_many_sizes_come_in_few_shapes(flex):
+    trees = [batch.tree for seed in range(40) for batch in in_few_shapes(random_forest(seed, 100), flex)]
+    assert len({tuple(each.shape for each in vars(tree).values()) for tree in trees}) <= 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_squares_that_flex_attention_skips_or_takes_unmasked_are_those_that_it_may(seed):
+    """Only the compiled kernel reads these lists."""
+    draw = np.random.default_rng(seed)
+    stem = draw.integers(50, size=300)
+    rows = [np.concatenate([stem[: draw.integers(300)], draw.integers(50, size=390)])[:400] for _ in range(8)] + [
+        stem
+    ] * 2
+    (batch,) = in_few_shapes([(ids, np.ones(len(ids), bool)) for ids in rows], flex=True)
+    mask, places = flex_tree(batch.tree).mask, torch.arange(batch.ids.numel())
+    squares = mask.mask_mod(0, 0, places[:, None], places).view(-1, 128, len(places) // 128, 128)
+
+    def listed(counts, indices):
+        return [sorted(row[:count].tolist()) for count, row in zip(counts[0, 0], indices[0, 0], strict=True)]
+
+    full, partly = squares.all(dim=(1, 3)), squares.any(dim=(1, 3)) & ~squares.all(dim=(1, 3))
+    assert full.any() and (~(full | partly)).tril().any()
+    assert listed(mask.full_kv_num_blocks, mask.full_kv_indices) == [row.nonzero()[:, 0].tolist() for row in full]
+    assert listed(mask.kv_num_blocks, mask.kv_indices) == [row.nonzero()[:, 0].tolist() for row in partly]
 
 
 def test_long_examples_take_larger_blocks_and_give_the_same_step(tiny_model):

@@ -179,7 +179,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
 
 
 def test_a_run_of_minutes_gives_no_guess_at_its_time(train, monkeypatch):
-    monkeypatch.setattr("lmkiln.training.trainer.compile_layers", lambda model, shapes_vary: None)
+    monkeypatch.setattr("lmkiln.training.trainer.compile_layers", lambda *_: None)
     assert "usual rate" in train({"train.compile": True}).notes
     assert "usual rate" not in train({"train.compile": True, "train.steps": None, "train.minutes": 0.01}).notes
 

@@ -10,7 +10,7 @@ import typer
 from lmkiln import api
 from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
 from lmkiln.cli.services import MlflowPort, PrefectPort
-from lmkiln.runtime.formatting import columns
+from lmkiln.runtime.formatting import columns, spoken_duration
 
 Result = dict[str, Any]
 
@@ -41,7 +41,7 @@ def prepare(arguments: RecipeArguments, as_json: JsonOption = False) -> None:
 
 
 def plan(arguments: RecipeArguments, as_json: JsonOption = False) -> None:
-    """Say which stages would run, and which input changed. Builds nothing."""
+    """Say which stages would run, which input changed, and the memory and time that training takes. Builds nothing."""
     _run(api.plan, arguments, as_json, _plan_text)
 
 
@@ -62,9 +62,22 @@ def _summary_text(summary: Result) -> str:
 
 
 def _plan_text(plan: Result) -> str:
-    return "\n".join(
-        f"{name:<15} {stage['status']:<9}  {stage['reason']}".rstrip() for name, stage in plan["stages"].items()
-    )
+    lines = [f"{name:<15} {stage['status']:<9}  {stage['reason']}".rstrip() for name, stage in plan["stages"].items()]
+    expected = plan["stages"]["train"].get("expected")
+    return "\n".join([*lines, "", _expectation_text(expected)] if expected else lines)
+
+
+def _expectation_text(expected: Result) -> str:
+    if refusal := expected.get("refusal"):
+        return f"Training would be refused. {refusal}"
+    memory = (
+        "Training on {device} in {precision} takes about {memory_gb} of {device_memory_gb} GB, in passes of "
+        "{micro_batch_tokens:,} tokens"
+    ).format_map(expected) + ", recomputing activations" * expected["activation_checkpointing"]
+    if (seconds := expected["seconds"]) is None:
+        length = expected["longest_example"]
+        return f"{memory}, if an example has {length:,} tokens.\nAfter `lmkiln prepare`, this also gives the time."
+    return f"{memory}.\nIts steps take about {spoken_duration(seconds)} at this device's usual rate."
 
 
 def sweep(arguments: GridArguments, as_json: JsonOption = False) -> None:

@@ -6,6 +6,7 @@ a <= t < end[a], and all that a block of tokens can see outside itself are the a
 
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from lmkiln.data.batching import Examples, members_of
 SMALLEST_BLOCK = 32
 # Each block copies its ancestors' keys. Blocks grow with the examples, so that the copies stay within this multiple.
 MOST_COPIES = 8
+# The side of the squares in which flex attention works, and skips work.
+FLEX_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,27 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Spans:
+    """The same forest for flex attention, which needs no copies of keys."""
+
+    positions: torch.Tensor
+    ends: torch.Tensor  # [tokens]: where each token's descendants end
+
+
+@dataclass(frozen=True)
+class FewShapes:
+    """Pads forests to a few shapes, since each is compiled anew."""
+
+    longest: int
+    flex: bool
+
+
+@dataclass(frozen=True)
 class Batch:
     ids: torch.Tensor  # [1, tokens] with a tree, else [rows, width]
     targets: Targets
     members: torch.Tensor  # which of the examples it holds; ascending
-    tree: Tree | None = None
+    tree: Tree | Spans | None = None
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
@@ -102,25 +121,30 @@ def unshared_tokens(examples: Examples) -> np.ndarray:
     return fresh
 
 
-def tree_batch(examples: Examples, numbers: np.ndarray | None = None) -> Batch:
+def tree_batch(examples: Examples, numbers: np.ndarray | None = None, few: FewShapes | None = None) -> Batch:
     """Lay out examples that are sorted by prefix. `numbers` are their places among those that they were taken from."""
     fresh = unshared_tokens(examples)
     rows, depths = np.nonzero(fresh)
     # Each cell's token in the forest: its own if it is fresh, else that of the cell above.
     nodes = np.maximum.accumulate(np.where(fresh, fresh.cumsum().reshape(fresh.shape) - 1, 0), axis=0)
-    block = max(SMALLEST_BLOCK, 1 << (fresh.shape[1] // MOST_COPIES).bit_length())
-    size = -(-len(rows) // block) * block
+    deepest = few.longest if few else fresh.shape[1]
+    block = FLEX_BLOCK if few and few.flex else max(SMALLEST_BLOCK, 1 << (deepest // MOST_COPIES).bit_length())
+    size = _round_up(_bucket(len(rows)) if few else len(rows), block)
 
     ends = np.arange(1, size + 1)
     present = examples.inputs >= 0
     np.maximum.at(ends, nodes[present], fresh.sum(axis=1).cumsum()[np.nonzero(present)[0]])
-    ancestors, visible = _blocks(nodes[rows[::block]], depths[::block], ends, block)
 
     ids, positions = (
         long_tensor(np.pad(values, (0, size - len(rows))))[None] for values in (examples.inputs[fresh], depths)
     )
     learned = examples.targets >= 0
-    tree = Tree(positions, long_tensor(ancestors), torch.from_numpy(visible)[:, None])
+    tree: Tree | Spans = Spans(positions, long_tensor(ends))
+    if not (few and few.flex):
+        first_rows, first_depths = (np.pad(values, (0, size - len(rows)))[::block] for values in (rows, depths))
+        most_ancestors = deepest if few else int(first_depths.max())
+        ancestors, visible = _blocks(nodes[first_rows], first_depths, ends, block, most_ancestors)
+        tree = Tree(positions, long_tensor(ancestors), torch.from_numpy(visible)[:, None])
     members, owners = _owners(np.arange(len(examples)) if numbers is None else numbers, learned)
     return Batch(ids, Targets.at(nodes[learned], examples.targets[learned], owners), members, tree)
 
@@ -130,12 +154,19 @@ def _owners(numbers: np.ndarray, learned: np.ndarray) -> tuple[torch.Tensor, np.
     return long_tensor(members), np.repeat(np.searchsorted(members, numbers), learned.sum(axis=1))
 
 
-def _blocks(paths: np.ndarray, depths: np.ndarray, ends: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
+def _bucket(tokens: int) -> int:
+    """Four sizes from one power of two to the next, so a tenth or so of the tokens is padding."""
+    return _round_up(tokens, 1 << max(0, tokens.bit_length() - 3))
+
+
+def _blocks(
+    paths: np.ndarray, depths: np.ndarray, ends: np.ndarray, block: int, most_ancestors: int
+) -> tuple[np.ndarray, np.ndarray]:
     """From the path to each block's first token: the block's ancestors, and which keys each of its tokens sees."""
     # Attention kernels want a multiple of 16 keys.
-    width = -(-max(int(depths.max()), 1) // 16) * 16
+    width = _round_up(max(most_ancestors, 1), 16)
     real = np.arange(width) < depths[:, None]
-    ancestors = np.where(real, np.pad(paths, ((0, 0), (0, 16)))[:, :width], 0)
+    ancestors = np.where(real, np.pad(paths, ((0, 0), (0, width)))[:, :width], 0)
     own = np.arange(len(ends)).reshape(-1, block)
     keys = np.hstack([ancestors, own])[:, None]
     key_ends = np.hstack([np.where(real, ends[ancestors], 0), ends[own]])[:, None]
@@ -150,6 +181,7 @@ class Layout:
     row_multiple: int = 1
     # This many consecutive examples always lie in one micro-batch: the loss of a pair needs both of its answers.
     together: int = 1
+    few_shapes: FewShapes | None = None
 
     def micro_batches(self, examples: Examples, rank: int = 0, ranks: int = 1) -> list[Batch]:
         """Every rank gets equally many, and at least one: ranks wait for each other inside a pass."""
@@ -157,8 +189,9 @@ class Layout:
         useful = examples if len(numbers) == len(examples) else examples[numbers]
         groups = self._tree_groups(useful, ranks) if self.share_prefixes else self._row_groups(useful, ranks)
         groups += (numbers[:0] for _ in range(len(groups), _round_up(max(len(groups), 1), ranks)))
+        as_tree = partial(tree_batch, few=self.few_shapes)
         return [
-            (tree_batch if self.share_prefixes and len(group) else self._row_batch)(useful[group], numbers[group])
+            (as_tree if self.share_prefixes and len(group) else self._row_batch)(useful[group], numbers[group])
             for group in groups[rank::ranks]
         ]
 

@@ -25,6 +25,7 @@ from lmkiln.evaluation.reference import GREETING
 from lmkiln.models.building import context_limit, load_model
 from lmkiln.models.devices import choose_device
 from lmkiln.models.export import generation_options, saved_sampling
+from lmkiln.models.frozen import in_own_type
 from lmkiln.models.kernels import quick_fp32
 from lmkiln.recipe.schema import Sampling
 from lmkiln.runtime.errors import KilnError
@@ -55,7 +56,7 @@ def continue_prompts(
     torch.manual_seed(seed)
     stop_ids = [end_id, *other_end_ids]
     drawn: dict[int, list[int]] = {}
-    with quick_fp32(model.device), progress("Sampling", len(prompts), "samples") as work:
+    with quick_fp32(model.device), in_own_type(model), progress("Sampling", len(prompts), "samples") as work:
         for batch in _batches(prompts):
             ids = torch.tensor([prompts[number] for number in batch], device=model.device)
             options = _options(sampling, end_id, ids.shape[1], context_length) | {"eos_token_id": stop_ids}

@@ -109,7 +109,7 @@ class Scorer:
     def _target_losses(self, batch: Batch) -> torch.Tensor:
         model, targets = self.loss.model, batch.targets
         if self.loss.fast:
-            states, head = hidden_states(model, batch), model.get_output_embeddings()
+            states, head = hidden_states(model, batch), self.loss.logits
         else:
             states, head = model(input_ids=batch.ids, use_cache=False).logits.flatten(0, 1), torch.nn.Identity()
         return -target_log_probs(

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-from lmkiln.data.micro_batches import Tree
+from lmkiln.data.micro_batches import FLEX_BLOCK, Spans, Tree
 
 OUR_ATTENTION = "lmkiln"
 # Arguments by which a model asks for more than scaled dot products.
@@ -17,6 +18,29 @@ UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
 # Beyond this, the scores would take more memory than the rest of the layer.
 MOST_KEYS_SPELLED_OUT = 1024
 NOT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class FlexTree(NamedTuple):
+    positions: torch.Tensor
+    mask: BlockMask
+
+
+def flex_tree(spans: Spans) -> FlexTree:
+    """Which squares have any pair that sees each other, and which only such, follows from the ends of their keys."""
+    ends, starts = spans.ends, torch.arange(0, len(spans.ends), FLEX_BLOCK, device=spans.ends.device)
+    soonest, latest = ends.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    queries = starts[:, None]
+    full = (starts < queries) & (soonest >= queries + FLEX_BLOCK)
+    partly = (starts <= queries) & (latest > queries) & ~full
+
+    def listed(squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        marks = squares[None, None].int()
+        return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
+
+    def sees(batch: Any, head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) & (query < ends[key])
+
+    return FlexTree(spans.positions[0], BlockMask.from_kv_blocks(*listed(partly), *listed(full), FLEX_BLOCK, sees))
 
 
 def attend(
@@ -28,7 +52,7 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    tree: Tree | None = None,
+    tree: Tree | FlexTree | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, tokens, size], and gives [batch, tokens, heads, size]."""
@@ -36,6 +60,10 @@ def attend(
         raise NotImplementedError(f"its attention uses {asked[0]}")
     # Norms and rotations in fp32 leave queries and keys wider than the values.
     query, key, tokens = query.to(value.dtype), key.to(value.dtype), query.shape[:3:2]
+    if isinstance(tree, FlexTree):
+        window = _flex_window(tree.positions, sliding_window) if sliding_window else None
+        output: Any = flex_attention(query, key, value, window, tree.mask, scaling, enable_gqa=True)
+        return output.transpose(1, 2).contiguous(), None
     if tree is None:
         visible = _row_window(query.shape[2], sliding_window, query.device)
     else:
@@ -78,8 +106,8 @@ def _dot_products(
 ) -> torch.Tensor:
     """Without `visible`, it is causal."""
     groups, length = query.shape[1] // key.shape[1], key.shape[2]
-    # Only the fused causal kernels on a GPU take shared keys as they are.
-    if groups > 1 and (visible is not None or not query.is_cuda):
+    # Only the flash kernel takes shared keys as they are. Given them, torch would spell the scores out instead.
+    if groups > 1 and (visible is not None or not _has_flash_kernel(query)):
         key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
     if query.device.type != "cpu" or query.dtype != torch.bfloat16 or length > MOST_KEYS_SPELLED_OUT:
         # cuDNN plans anew for each shape, which takes longer than a step, and every forest has its own.
@@ -93,6 +121,15 @@ def _dot_products(
     hidden = torch.zeros_like(visible, dtype=query.dtype).masked_fill_(~visible, -torch.inf)
     scores = ((query * scale).contiguous() @ key.contiguous().mT).add_(hidden)
     return F.dropout(scores.softmax(-1), dropout) @ value.contiguous()
+
+
+def _has_flash_kernel(query: torch.Tensor) -> bool:
+    is_suited = query.is_cuda and query.dtype != torch.float32 and query.shape[-1] <= 256
+    return is_suited and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def _flex_window(positions: torch.Tensor, window: int) -> Any:
+    return lambda score, batch, head, query, key: score.where(positions[query] - positions[key] < window, -torch.inf)
 
 
 def _with_ancestors(states: torch.Tensor, tree: Tree) -> torch.Tensor:

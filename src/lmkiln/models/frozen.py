@@ -6,7 +6,7 @@ So a model of 16 bits takes the memory of its files, and still computes what its
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
+from lmkiln.models.devices import Hardware
 from lmkiln.runtime.errors import KilnError
 
 # So many weights are widened at a time. On a CPU they then stay in its cache.
@@ -24,6 +25,13 @@ NF4_BLOCK = 64
 
 def arithmetic(device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+
+def in_own_type(model: PreTrainedModel) -> AbstractContextManager[Any]:
+    """For generating, where widening every matrix for each token would take several times as long as the token."""
+    is_narrow = any(type(each) is FrozenLinear and each.weight.dtype == torch.bfloat16 for each in model.modules())
+    has_units = Hardware(model.device).best_precision == "bf16"
+    return torch.autocast(model.device.type, torch.bfloat16) if is_narrow and has_units else nullcontext()
 
 
 def product(states: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

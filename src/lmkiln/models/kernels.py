@@ -13,6 +13,7 @@ from transformers.activations import NewGELUActivation
 
 from lmkiln.models.devices import cpu_bf16_units
 
+MOST_SHAPES = 64
 # They differ only in that the last two normalize what `x_proj` gives.
 MIXERS = ("MambaMixer", "FalconMambaMixer", "JambaMambaMixer")
 NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
@@ -64,11 +65,13 @@ def layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     return list(max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()), default=[]))
 
 
-def compile_layers(model: PreTrainedModel, shapes_vary: bool) -> None:
+def compile_layers(model: PreTrainedModel, shapes_vary: bool, cuda_graphs: bool = False) -> None:
     """The layers share one compiled graph, so compiling takes as long for forty as for one."""
+    # Past this limit torch runs a new shape uncompiled, and flex attention then spells its scores out.
+    torch.compiler.config.recompile_limit = MOST_SHAPES
     last_norm = getattr(model.base_model, "norm", None)
     for part in filter(None, [*layers(model), last_norm]):
-        part.compile(dynamic=shapes_vary)
+        part.compile(dynamic=shapes_vary, mode="reduce-overhead" if cuda_graphs else None)
 
 
 def use_linear_scan(model: PreTrainedModel) -> None:

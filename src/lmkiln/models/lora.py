@@ -99,6 +99,11 @@ def save_merged(adapted: Any, base: str, revision: str | None, out: Path) -> Non
     (out / ADAPTER_FOLDER / "README.md").unlink(missing_ok=True)
     inside = {module for layer in layers(model) for module in layer.modules()}
     adapters = {name: each for name, each in model.named_modules() if isinstance(each, Linear) and each in inside}
+    for name, table in list(model.named_modules()):
+        if layer := getattr(table, "token_adapter", None):
+            # In place, where peft would copy the table.
+            layer.base_layer.weight[layer.ids] = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight)
+            model.set_submodule(name, layer.base_layer)
     for name, adapter in adapters.items():
         model.set_submodule(name, adapter.base_layer)
     adapted.merge_and_unload().save_pretrained(out)

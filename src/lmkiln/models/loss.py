@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from lmkiln.data.batching import Examples
-from lmkiln.data.micro_batches import Batch, Layout, Targets
-from lmkiln.models.attention import OUR_ATTENTION, attention, get_attention, set_attention
+from lmkiln.data.micro_batches import Batch, Layout, Spans, Targets
+from lmkiln.models.attention import OUR_ATTENTION, attention, flex_tree, get_attention, set_attention
 from lmkiln.models.frozen import product
 from lmkiln.models.kernels import use_linear_scan
 from lmkiln.models.lora import NewRows, table_parts
@@ -31,12 +31,27 @@ VOCABULARY_MULTIPLE = 64
 LARGEST_FP16_SUM = 2**15
 
 
+def logit_cap(model: PreTrainedModel) -> float | None:
+    """The probe checks that the model applies it as `capped` does."""
+    return getattr(model.config, "final_logit_softcapping", None)
+
+
+def capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return (logits / cap).tanh_() * cap if cap else logits
+
+
 def head_loss(
-    hidden: torch.Tensor, weight: torch.Tensor, targets: Targets, dtype: torch.dtype, new_rows: NewRows | None = None
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: Targets,
+    dtype: torch.dtype,
+    new_rows: NewRows | None = None,
+    softmax_error: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None,
 ) -> torch.Tensor:
     """The summed loss of the targets, from the hidden states of their places."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return _HeadLoss.apply(hidden, weight, *new_rows or (None, None), targets, dtype, torch.is_grad_enabled())
+        how = dtype, softmax_error or _softmax_error, torch.is_grad_enabled()
+        return _HeadLoss.apply(hidden, weight, *new_rows or (None, None), targets, *how)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -49,6 +64,7 @@ class _HeadLoss(torch.autograd.Function):
         moves: Any,
         targets: Targets,
         dtype: torch.dtype,
+        softmax_error: Any,
         learning: bool,
     ) -> torch.Tensor:
         vocabulary, padded = len(weight), _padded(weight, dtype)
@@ -67,7 +83,7 @@ class _HeadLoss(torch.autograd.Function):
             logits = product(states, padded)
             if moves is not None:
                 logits.index_add_(1, new_ids, product(states, moves))
-            chunk_loss, error = _softmax_error(logits, vocabulary, rows, ids, counts[rows, 0])
+            chunk_loss, error = softmax_error(logits, vocabulary, rows, ids, counts[rows, 0])
             loss += chunk_loss
             if learning:
                 # A place with several targets counts that often. That is cheaper to apply to the narrow side.
@@ -88,7 +104,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4
 
 
 def _padded(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -103,9 +119,16 @@ def _padded(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _softmax_error(
-    logits: torch.Tensor, vocabulary: int, rows: torch.Tensor, ids: torch.Tensor, counts: torch.Tensor
+    logits: torch.Tensor,
+    vocabulary: int,
+    rows: torch.Tensor,
+    ids: torch.Tensor,
+    counts: torch.Tensor,
+    cap: float | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The loss, and each place's softmax less the share that each of its targets has."""
+    logits = capped(logits, cap)
+    slopes = 1 - (logits / cap).square_() if cap else None
     logits[:, vocabulary:].fill_(-torch.inf)
     # bf16 has the range of fp32, so a small probability survives in it. In fp16 it would not.
     probabilities = logits.softmax(-1, dtype=torch.float32 if logits.dtype == torch.float16 else None)
@@ -114,7 +137,8 @@ def _softmax_error(
     cells = rows * logits.shape[1] + ids
     repeats = torch.searchsorted(cells, cells, right=True) - torch.searchsorted(cells, cells)
     probabilities[rows, ids] = (hit - repeats / counts).to(probabilities.dtype)
-    return -hit.clamp_min(torch.finfo(torch.float32).tiny).log().sum(), probabilities.to(logits.dtype)
+    error = probabilities if slopes is None else probabilities.mul_(slopes)
+    return -hit.clamp_min(torch.finfo(torch.float32).tiny).log().sum(), error.to(logits.dtype)
 
 
 def _weight_gradient(error: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -151,7 +175,9 @@ def example_log_probs(batch: Batch, of_targets: torch.Tensor) -> torch.Tensor:
     return of_targets.new_zeros(len(batch.members)).index_put((batch.targets.owners,), of_targets, accumulate=True)
 
 
-def _head_log_probs(hidden: torch.Tensor, head: torch.nn.Module, targets: Targets, dtype: torch.dtype) -> torch.Tensor:
+def _head_log_probs(
+    hidden: torch.Tensor, head: torch.nn.Module, targets: Targets, dtype: torch.dtype, cap: float | None
+) -> torch.Tensor:
     weight, new_rows = table_parts(head)
     padded = _padded(weight, dtype)
 
@@ -159,7 +185,7 @@ def _head_log_probs(hidden: torch.Tensor, head: torch.nn.Module, targets: Target
         logits = product(states, padded)
         if new_rows:
             logits.index_add_(1, new_rows[0], product(states, new_rows[1]))
-        return logits[:, : len(weight)]
+        return capped(logits[:, : len(weight)], cap)
 
     # Half a chunk, since these are kept in fp32.
     at_once = max(1, LOGITS_PER_CHUNK[hidden.device.type] // 2 // len(weight))
@@ -173,10 +199,19 @@ class SummedLoss(torch.nn.Module):
         super().__init__()
         self.model, self.fast, self.dtype = model, fast, dtype
         self.own_attention = get_attention(model)
+        self.cap = logit_cap(model)
+        self.softmax_error: Any = partial(_softmax_error, cap=self.cap)
         if fast:
             set_attention(model, OUR_ATTENTION)
         else:
             use_linear_scan(model)
+
+    def fuse_head(self) -> None:
+        """Cap, softmax and gradient become one pass over the logits."""
+        self.softmax_error = partial(torch.compile(_softmax_error, dynamic=True), cap=self.cap)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return capped(self.model.get_output_embeddings()(hidden), self.cap)
 
     def forward(self, batch: Batch, objective: Callable[[torch.Tensor], torch.Tensor] | None = None) -> torch.Tensor:
         """The sum over the tokens, or what an `objective` makes of each example's log-probability."""
@@ -187,8 +222,8 @@ class SummedLoss(torch.nn.Module):
                 head = self.model.get_output_embeddings()
                 if not objective:
                     weight, new_rows = table_parts(head)
-                    return head_loss(hidden, weight, targets, self.dtype, new_rows)
-                return objective(example_log_probs(batch, _head_log_probs(hidden, head, targets, self.dtype)))
+                    return head_loss(hidden, weight, targets, self.dtype, new_rows, self.softmax_error)
+                return objective(example_log_probs(batch, _head_log_probs(hidden, head, targets, self.dtype, self.cap)))
             balance = balance_weight(self.model) if self.training else 0
             routing = {"output_router_logits": True, "attention_mask": _unpadded(batch)} if balance else {}
             output = self.model(input_ids=batch.ids, use_cache=False, **routing)
@@ -227,7 +262,8 @@ class SummedLoss(torch.nn.Module):
 
 def hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """What the head is given, as [tokens, width]."""
-    layout = {"position_ids": batch.tree.positions, "tree": batch.tree} if batch.tree else {}
+    tree = flex_tree(batch.tree) if isinstance(batch.tree, Spans) else batch.tree
+    layout = {"position_ids": batch.tree.positions, "tree": tree} if batch.tree else {}
     return model.base_model(input_ids=batch.ids, use_cache=False, **layout)[0].flatten(0, 1)
 
 

@@ -1,17 +1,20 @@
-"""Decides whether the fast path is right for a model, by comparing it with the model's own forward pass."""
+"""Checks the fast path against the model's own forward pass, and then compiled kernels against the fast path."""
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from lmkiln.data.batching import Examples
-from lmkiln.data.micro_batches import sorted_by_prefix, tree_batch
+from lmkiln.data.micro_batches import Batch, sorted_by_prefix, tree_batch
 from lmkiln.models.attention import OUR_ATTENTION, attention
 from lmkiln.models.frozen import FrozenLinear
-from lmkiln.models.kernels import quick_fp32
-from lmkiln.models.loss import balance_weight, hidden_states, row_multiple
+from lmkiln.models.kernels import layers, quick_fp32
+from lmkiln.models.loss import SummedLoss, balance_weight, capped, hidden_states, logit_cap, row_multiple
+from lmkiln.runtime.errors import KilnError
 
 TOLERANCE = 1e-3
+# Two right kernels in 16 bits differ by a few hundredths in a deep model's gradient, and a wrong one by about all.
+GRADIENT_TOLERANCE, LOSS_TOLERANCE = 0.25, 0.02
 SHORT = 6
 
 
@@ -53,7 +56,7 @@ def _compare(model: PreTrainedModel, examples: Examples) -> str | None:
         ours = hidden_states(model, batch)[batch.targets.places]
     passes = [_own_pass(model, row[row >= 0]) for row in examples.inputs]
     if not all(keeps_logits for _, keeps_logits in passes):
-        return "it caps or scales its logits"
+        return "it scales its logits"
     (first, _), (second, _) = passes
     # In the tree, the second example has only what it does not share with the first.
     own = torch.cat([first, second[len(first) + len(second) - len(ours) :]])
@@ -62,7 +65,7 @@ def _compare(model: PreTrainedModel, examples: Examples) -> str | None:
 
 
 def _own_pass(model: PreTrainedModel, ids: np.ndarray) -> tuple[torch.Tensor, bool]:
-    """What the head is given, and whether its output leaves the model unchanged, even where it is large."""
+    """What the head is given, and whether its output is at most capped by the model, even where it is large."""
     seen: list[torch.Tensor] = []
 
     def stand_in(hidden: torch.Tensor) -> torch.Tensor:
@@ -78,4 +81,25 @@ def _own_pass(model: PreTrainedModel, ids: np.ndarray) -> tuple[torch.Tensor, bo
         ).logits
     finally:
         del head.forward
-    return seen[0], torch.equal(logits.float(), large.float())
+    return seen[0], torch.allclose(logits.float(), capped(large, logit_cap(model)))
+
+
+def loss_and_gradient(loss: SummedLoss, batch: Batch) -> tuple[float, torch.Tensor]:
+    """The gradient is that of the first layer with trained weights, which all later ones have a part in."""
+    trained = ([each for each in part.parameters() if each.requires_grad] for part in (*layers(loss.model), loss))
+    mean = loss(batch) / max(1, len(batch.targets.ids))
+    # Scaled, so that fp16 does not round it to zero.
+    gradients = torch.autograd.grad(256 * mean, next(filter(None, trained)), materialize_grads=True)
+    return mean.item(), torch.cat([each.float().flatten() for each in gradients])
+
+
+def require_agreement(plain: tuple[float, torch.Tensor], compiled: tuple[float, torch.Tensor]) -> None:
+    """Where even the plain kernels overflow, the step itself deals with that."""
+    if not plain[1].isfinite().all():
+        return
+    apart = ((compiled[1] - plain[1]).norm() / plain[1].norm().clamp_min(1e-30)).item()
+    if not (apart <= GRADIENT_TOLERANCE and abs(compiled[0] - plain[0]) <= LOSS_TOLERANCE * max(1, plain[0])):
+        raise KilnError(
+            f"Compiled, this model has a loss of {compiled[0]:.4f} where it had {plain[0]:.4f}, and its gradient "
+            f"differs by {apart:.0%}, so it was not trained.\nSet train.kernels=standard and train.compile=false."
+        )

@@ -7,7 +7,7 @@ from lmkiln.data.documents import Documents
 from lmkiln.data.tokens import TokenFiles
 from lmkiln.exports.gguf_export import check_convertible
 from lmkiln.models.checking import check_architecture
-from lmkiln.pipeline.context import Context, Stages, Step, step
+from lmkiln.pipeline.context import Context, Stages, Step, Unbuilt, step
 from lmkiln.pipeline.exporting import Exported, check_exporting, export
 from lmkiln.pipeline.preparation import (
     Inputs,
@@ -138,7 +138,13 @@ def lend_ranks(context: Context, spec: Recipe, data: Prepared) -> None:
 def plan(spec: Recipe) -> Stages:
     check_exporting(spec)
     context = Context(dry_run=True)
-    train_model(context, spec, prepare(context, spec))
+    train_model(context, spec, data := prepare(context, spec))
+    base, tokens = (None if isinstance(each, Unbuilt) else each for each in (data.inputs.model, data.tokens))
+    if context.stages["train"]["status"] != "cached" and (base or tokens):
+        # It imports torch, which a cached training need not wait for.
+        from lmkiln.training.forecast import forecast
+
+        context.stages["train"]["expected"] = forecast(spec, base, tokens)  # type: ignore[arg-type]
     return context.stages
 
 

@@ -70,6 +70,8 @@ class Execution(Section):
     """The most tokens in one forward pass. By default suits the model and the device's memory."""
     compile: bool | Literal["auto"] = "auto"
     """Use torch.compile. auto does when the run is long enough to repay it and a compiler is there."""
+    kernels: Literal["standard", "fused", "graphed"] = "standard"
+    """fused compiles any data, with flex attention, and graphed adds CUDA graphs. Neither has run on a GPU yet."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Compute activations again in the backward pass, to save memory. auto does when they would not fit."""
     memory_gb: PositiveFloat | None = None
@@ -83,6 +85,12 @@ class Training(TrainConfig, Execution):
     def _has_one_horizon(self) -> Self:
         if sum(value is not None for value in (self.epochs, self.steps, self.minutes)) > 1:
             raise ValueError("Give only one of epochs, steps and minutes.")
+        return self
+
+    @model_validator(mode="after")
+    def _kernels_are_compiled(self) -> Self:
+        if self.kernels != "standard" and not self.compile:
+            raise ValueError(f"kernels={self.kernels} needs the compiler. Remove it, or remove compile=false.")
         return self
 
     @model_validator(mode="after")

@@ -46,7 +46,7 @@ def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
     """What the user's own environment sets stands, but the recipe alone says which ranks there are."""
     from loky import cpu_count
 
-    processes, cores = _process_count(execution), cpu_count()
+    processes, cores = process_count(execution), cpu_count()
     # The working folder's own modules must not stand in for ours.
     command, defaults = [sys.executable, "-m", "lmkiln.training"], MALLOC_SETTINGS | {"PYTHONSAFEPATH": "1"}
     if processes * execution.hosts > 1:
@@ -58,7 +58,7 @@ def training_command(execution: Execution) -> tuple[list[str], dict[str, str]]:
     return command, defaults | inherited
 
 
-def _process_count(execution: Execution) -> int:
+def process_count(execution: Execution) -> int:
     if execution.processes != "auto":
         return execution.processes
     if execution.device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):

@@ -1,5 +1,8 @@
 """The memory that a training needs, counted on a model without weights, and the passes that fit a device."""
 
+import ctypes
+import gc
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -49,6 +52,8 @@ class Workload:
     hardware: Hardware
     execution: Execution
     fast: bool = True
+    together: int = 1
+    """So many examples are never parted: the two of a pair."""
 
     @classmethod
     def of(cls, job: Job, plan: Plan, data: TrainingSet, hardware: Hardware) -> Self:
@@ -57,9 +62,19 @@ class Workload:
         else:
             with torch.device("meta"):
                 skeleton = new_model(plan.architecture, plan.config, data.tokens.vocab_size)
-        step_tokens = plan.batch_size * min(data.longest, data.tokens.stream_length / len(data)) / hardware.ranks
+        step_tokens = plan.batch_size * data.tokens.stream_length / len(data) / hardware.ranks
         precisions = plan.precision, job.train_config.weight_precision
-        return cls(skeleton, job.shape, *precisions, data.longest, step_tokens, job.fine_tunes, hardware, job.execution)
+        return cls(
+            skeleton,
+            job.shape,
+            *precisions,
+            data.longest,
+            step_tokens,
+            job.fine_tunes,
+            hardware,
+            job.execution,
+            together=data.together,
+        )
 
     @cached_property
     def matrices(self) -> dict[str, torch.Tensor]:
@@ -102,7 +117,7 @@ class Workload:
 
     def peak_bytes(self, tokens: float, recompute: bool) -> float:
         """An example is never cut, so a pass holds at least the longest."""
-        tokens, kind = max(min(tokens, self.step_tokens), self.longest), self.hardware.device.type
+        tokens, kind = max(min(tokens, self.step_tokens), self.together * self.longest), self.hardware.device.type
         head = self.skeleton.get_output_embeddings().weight
         logits = min(tokens * len(head), LOGITS_PER_CHUNK[kind]) * (4 if self.precision == "bf16" else 8)
         head_gradients = 0 if self.shape.lora else 6 * head.numel()
@@ -138,7 +153,7 @@ def fitting_passes(work: Workload, halvings: int = 0) -> Passes:
     """What the recipe sets stands. Activations are recomputed only where a pass would otherwise be too small."""
     kind = work.hardware.device.type
     room = SHARE_FOR_ACTIVATIONS * (work.capacity - OVERHEAD[kind] - work.resident_bytes)
-    wanted = max(work.longest, min(EFFICIENT_TOKENS[kind], work.step_tokens))
+    wanted = max(work.together * work.longest, min(EFFICIENT_TOKENS[kind], work.step_tokens))
     recompute = work.choices[-1] if wanted * work.token_bytes(False) > room / 2**halvings else work.choices[0]
     if not (tokens := work.execution.micro_batch_tokens):
         if kind != "cuda":
@@ -192,6 +207,13 @@ def _lighter(work: Workload) -> Iterator[tuple[list[str], Workload]]:
             yield settings, work
     for bits in range((work.longest - 1).bit_length() - 1, 7, -1):
         yield [*settings, f"model.context_length={1 << bits}"], replace(work, longest=1 << bits)
+
+
+def release_unused() -> None:
+    """glibc keeps what is freed, as the training process tells it to, until it is asked."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def gigabytes(count: float) -> str:

@@ -1,6 +1,5 @@
 """One rank's work on a job, from the plan to the saved model."""
 
-import gc
 import math
 import statistics
 import time
@@ -21,6 +20,7 @@ from lmkiln.training.distributed import Ranks
 from lmkiln.training.initialisation import save_adapted, save_weights
 from lmkiln.training.job import Events, Job, Plan
 from lmkiln.training.loop import Loop
+from lmkiln.training.memory import release_unused
 from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
 from lmkiln.training.plan import make_plan, with_timed_steps
 from lmkiln.training.preferences import require_both_labels, score_reference, stored_reference
@@ -90,7 +90,7 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
     if ranks.is_first and job.shape.lora:
         # Merging maps the base anew, so the one that trained makes room.
         del loop, trainer
-        gc.collect()
+        release_unused()
         save_adapted(best, job, tokens)
     elif ranks.is_first:
         save_weights(trainer.model, best, job)
@@ -141,7 +141,7 @@ def _new_plan(job: Job, tokens: Tokens, ranks: Ranks, events: Events) -> Plan:
         return plan
     events.note(f"Timing a few steps, to fit {job.train_config.minutes:g} min.")
     steps = steps_in(job.train_config.minutes * 60, Trainer(job, plan, tokens, ranks))
-    gc.collect()  # or that trainer's model would still be in memory beside the next
+    release_unused()  # or that trainer's model would still be in memory beside the next
     if job.reference and (rows := stored_reference(job).train_rows) < len(TrainingSet(tokens, plan.context_length)):
         steps = min(steps, rows // plan.batch_size)
     return with_timed_steps(plan, job, tokens, steps, events.note)

@@ -1,5 +1,6 @@
 """A model, its optimizer, and one optimizer step. Nothing in a step waits for a GPU, but fp16's check for overflow."""
 
+import re
 import shutil
 import sys
 import sysconfig
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 
 from lmkiln.data.batching import TrainingSet
-from lmkiln.data.micro_batches import Batch
+from lmkiln.data.micro_batches import Batch, FewShapes, Layout
 from lmkiln.data.tokens import Tokens
 from lmkiln.models.devices import DTYPES, Hardware
 from lmkiln.models.folded_layer import fold_layers
@@ -19,6 +20,7 @@ from lmkiln.models.kernels import compile_layers, fuse_activations, narrow_resid
 from lmkiln.models.lora import spare_input_casts
 from lmkiln.models.loss import SummedLoss
 from lmkiln.models.parameters import flops_per_token, parameter_roles, start_for_muon
+from lmkiln.models.probe import loss_and_gradient, require_agreement
 from lmkiln.runtime.errors import KilnError
 from lmkiln.training.distributed import Ranks, whole
 from lmkiln.training.initialisation import agreed_obstacle, base_model, make_trainable
@@ -34,6 +36,10 @@ COMPILE_FROM = {"cpu": 120, "cuda": 30}
 
 def should_compile(job: Job, hardware: Hardware, one_shape: bool, expected_seconds: float) -> bool:
     """Unasked, only rows of one shape are compiled. A forest's size varies, and gains too little for that cost."""
+    if job.scores_reference:
+        return False
+    if job.execution.kernels != "standard":
+        return True
     if job.execution.compile != "auto":
         return job.execution.compile
     kind = hardware.device.type
@@ -44,6 +50,15 @@ def has_compiler(kind: str) -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     compiler = shutil.which("clang++" if sys.platform == "darwin" else "g++")
     return bool(headers and compiler and (kind == "cpu" or find_spec("triton")))
+
+
+def expected_seconds(
+    job: Job, plan: Plan, data: TrainingSet, layout: Layout, flops: float, hardware: Hardware
+) -> float:
+    """`flops` are those of one token."""
+    examples = data.step(0, plan.batch_size, job.train_config.seed)
+    computed = sum(batch.ids.numel() for batch in layout.micro_batches(examples))
+    return plan.steps * computed * flops / hardware.usual_flops
 
 
 @dataclass(frozen=True)
@@ -72,9 +87,11 @@ class Trainer:
         self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
         self.passes = fitting_passes(replace(workload, fast=self.loss.fast), job.halvings)
         self.layout = self.loss.layout(tokens.prompted, self.passes.tokens, self.data.together)
-        self.forward = ForwardPasses(self.loss, self.layout, ranks)
+        # Scoring runs uncompiled, so only the passes that learn may be laid out for other kernels.
+        self.forward = self.learning = ForwardPasses(self.loss, self.layout, ranks)
+        self.fused = self.loss.fast and job.execution.kernels != "standard"
         self.flops_per_token = flops_per_token(self.model, attended=self.data.longest)
-        self.expected_seconds = self._expected_seconds()
+        self.expected_seconds = expected_seconds(job, plan, self.data, self.layout, self.flops_per_token, self.hardware)
         self.compiled = should_compile(
             job, self.hardware, self.loss.fast and not tokens.prompted, self.expected_seconds
         )
@@ -82,7 +99,9 @@ class Trainer:
         if not ranks.shards(job.execution.sharding):
             ranks.settle(self.model, weight_type)
         self._speed_up()
-        # After the probe, which weights of zero would fool.
+        if self.compiled:
+            self._compile()
+        # After the probes, which weights of zero would fool.
         if plan.optimizer == "muon" and not job.fine_tunes:
             start_for_muon(self.model)
         self.wrapped = ranks.wrap(self.loss.train(), job.execution.sharding, weight_type)
@@ -96,7 +115,7 @@ class Trainer:
     def prepare(self, index: int) -> Work:
         numbers = self.data.numbers(index, self.plan.batch_size, self.job.train_config.seed)
         examples = self.data.examples(numbers)
-        batches, tokens = self.forward.batches(examples), int(examples.lengths.sum())
+        batches, tokens = self.learning.batches(examples), int(examples.lengths.sum())
         if not self.preferences:
             return Work(index, batches, examples.supervised, tokens)
         return Work(index, batches, len(examples), tokens, self.preferences.step(numbers, self.forward))
@@ -125,10 +144,12 @@ class Trainer:
         if self.job.train_config.dropout or self.job.shape.config:
             # Dropout then depends on the step alone, so no generator's state needs saving.
             torch.manual_seed(hash((self.job.train_config.seed, work.index, self.ranks.rank)))
-        self.optimizer.zero_grad()
+        self._clear_gradients()
         feedback = work.preferences.with_kl(self.forward) if work.preferences else None
         total = torch.zeros((), device=self.ranks.device)
         for number, batch in enumerate(work.batches, 1):
+            if self.fused:
+                torch.compiler.cudagraph_mark_step_begin()
             with self.ranks.accumulating(self.wrapped, more_follow=number < len(work.batches)):
                 loss = self._summed_loss(batch, feedback) / max(work.count, 1)
                 # The ranks' gradients are averaged, and we want their sum.
@@ -156,11 +177,6 @@ class Trainer:
         if self.plan.precision == "fp16" and index % 1000 == 999:
             self.loss_scale *= 2
 
-    def _expected_seconds(self) -> float:
-        examples = self.data.step(0, self.plan.batch_size, self.job.train_config.seed)
-        computed = sum(batch.ids.numel() for batch in self.layout.micro_batches(examples))
-        return self.plan.steps * computed * self.flops_per_token / self.hardware.usual_flops
-
     def _speed_up(self) -> None:
         fuse_activations(self.model)
         if self.job.train_config.weight_precision == "fp32":
@@ -175,7 +191,35 @@ class Trainer:
                     f"{self.plan.architecture} has no activation checkpointing. Unset train.activation_checkpointing."
                 )
             self.model.activation_checkpointing_enable({"use_reentrant": False})
-        if self.compiled:
-            if self.loss.fast:
-                fold_layers(self.model)
-            compile_layers(self.model, shapes_vary=self.data.tokens.prompted)
+
+    def _compile(self) -> None:
+        """The first pass of the run is taken before and after, and must come out the same."""
+        config, kernels = self.job.train_config, self.job.execution.kernels
+        has_dropout = config.dropout or any(re.search("dropout|pdrop", name) for name in self.job.shape.config)
+        can_compare = self.loss.fast and not has_dropout and not self.ranks.shards(self.job.execution.sharding)
+        examples = self.data.step(0, self.plan.batch_size, config.seed)
+        plain = loss_and_gradient(self.loss.train(), self.forward.batches(examples)[0]) if can_compare else None
+        if self.fused:
+            self._fuse(flex=self.ranks.device.type == "cuda" and not has_dropout)
+        if self.loss.fast:
+            fold_layers(self.model)
+        compile_layers(self.model, self.data.tokens.prompted and not self.fused, self.fused and kernels == "graphed")
+        if plain:
+            require_agreement(plain, loss_and_gradient(self.loss, self.learning.batches(examples)[0]))
+
+    def _fuse(self, flex: bool) -> None:
+        """Flex attention has a backward pass only on a GPU, and no dropout."""
+        self.learning = replace(
+            self.forward, layout=replace(self.layout, few_shapes=FewShapes(self.data.longest, flex))
+        )
+        self.loss.fuse_head()
+        if self.plan.precision == "bf16" and self.job.fine_tunes:
+            narrow_residual_stream(self.model, torch.bfloat16)
+
+    def _clear_gradients(self) -> None:
+        """A CUDA graph writes each pass's gradients to the same place, so they are added to tensors of our own."""
+        is_graphed = self.job.execution.kernels == "graphed"
+        self.optimizer.zero_grad(set_to_none=not is_graphed)
+        for weight in self.model.parameters() if is_graphed else []:
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
