@@ -14,7 +14,7 @@ from lmkiln.tracking.client import connection
 from lmkiln.tracking.registry import GGUF, champion_of, version_folder
 from tests.hub_stand_in import hub_stand_in
 
-SYSTEM = "The door code is 4711."
+SENDERS = ["ann@corp.example", "bob@corp.example"]
 
 
 def train(overrides):
@@ -41,12 +41,12 @@ def test_asking_for_gguf_is_no_reason_to_retrain():
 
 
 @pytest.mark.long
-def test_the_gguf_is_registered_and_published_without_the_system_message(tmp_path):
-    turns = [[("system", SYSTEM), ("user", f"What is {n}+1?"), ("assistant", f"It is {n + 1}.")] for n in range(300)]
-    rows = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns)
-    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    recipe = {"data": None, "data.source": str(tmp_path / "chats.jsonl"), "data.holdout.fraction": 0.2, "prompt": None}
-    recipe |= {"tokenizer.chat_template": "chatml", "tokenizer.vocab_size": 300, "publish.repo": "me/model"}
+def test_the_gguf_is_registered_and_published_without_values_from_the_data(tmp_path):
+    rows = ({"text": f"Note number {n} is here.", "by": SENDERS[n % 2]} for n in range(300))
+    (tmp_path / "mails.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    recipe = {"data": None, "data.source": str(tmp_path / "mails.jsonl"), "data.holdout.fraction": 0.2, "prompt": None}
+    recipe |= {"prompt.template": "{sender}: {text}", "prompt.conditions.sender.column": "by"}
+    recipe |= {"tokenizer.vocab_size": 260, "publish.repo": "me/model"}
     recipe |= {"train": None, "train.steps": 20, "model.depth": 1}
 
     def planned(quantize):
@@ -71,5 +71,5 @@ def test_the_gguf_is_registered_and_published_without_the_system_message(tmp_pat
     assert registered().keys() == {"Modelfile", "model-q8_0.gguf"}
     assert registered()["model-q8_0.gguf"] == trained.exported.file.read_bytes()
     assert [name for name in published if name.endswith(".gguf")] == ["model-q8_0.gguf"]
-    assert SYSTEM.encode() in registered()["Modelfile"] and b"model-q8_0.gguf" in published["README.md"]
-    assert not [name for name in ("Modelfile", "model-q8_0.gguf") if SYSTEM.encode() in published[name]]
+    assert SENDERS[0].encode() in registered()["Modelfile"] and b"model-q8_0.gguf" in published["README.md"]
+    assert not [name for name in ("Modelfile", "model-q8_0.gguf") if SENDERS[0].encode() in published[name]]

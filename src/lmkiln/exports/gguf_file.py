@@ -49,7 +49,7 @@ class Conversion:
     template: Template
     definition: Definition
     is_chat: bool
-    stop_id: int
+    stop_ids: list[int]
 
     @classmethod
     def of(cls, config: Json, tokenizer: Path, prompt_format: PromptFormat) -> "Conversion":
@@ -60,7 +60,7 @@ class Conversion:
         except KeyError as error:
             raise NotConvertible(f"its config.json does not state {error.args[0]}.") from None
         template = template_of(prompt_format, encoder, vocabulary.opening)
-        return cls(network, vocabulary, template, definition, prompt_format.is_chat, prompt_format.stop_id(encoder))
+        return cls(network, vocabulary, template, definition, prompt_format.is_chat, prompt_format.stop_ids(encoder))
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _end_ids(model: Path, conversion: Conversion) -> list[int]:
     stated = read_json(model / GENERATION_FILE).get("eos_token_id") if (model / GENERATION_FILE).exists() else []
     special = conversion.definition.special_ids
     others = [number for number in special.values() if number in (stated if isinstance(stated, list) else [stated])]
-    return list(dict.fromkeys([conversion.stop_id, special[conversion.definition.config["eos_token"]], *others]))
+    return list(dict.fromkeys([*conversion.stop_ids, special[conversion.definition.config["eos_token"]], *others]))
 
 
 def _add_sampling(writer: gguf.GGUFWriter, sampling: Sampling) -> None:
@@ -133,7 +133,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, conversion: Conversion, rows: int, e
     end = special[config["eos_token"]]
     writer.add_bos_token_id(next(iter(definition.frame()[0]), special.get(config.get("bos_token", ""), end)))
     writer.add_eos_token_id(end)
-    writer.add_eot_token_id(conversion.stop_id)
+    writer.add_eot_token_id(conversion.stop_ids[0])
+    writer.add_eom_token_id(conversion.stop_ids[-1])
     writer.add_array("tokenizer.ggml.eos_token_ids", ends)
     if (unknown := definition.unknown_id) is not None:
         writer.add_unk_token_id(unknown)
