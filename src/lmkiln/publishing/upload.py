@@ -72,7 +72,7 @@ def assembled(release: Release, repo: str, settings: Publishing) -> Iterator[Fil
 
 
 def _gguf_of(files: Files, quantize: str, scratch: Path) -> Files:
-    """Made from the files that are sent. The registered one may hold what they withhold, such as a system message."""
+    """Made from the files that are sent. The registered one may hold what they withhold, such as found levels."""
     from lmkiln.exports.gguf_file import write_gguf
 
     public, names = _linked(files, scratch / "public"), (gguf_name(quantize), MODELFILE)
