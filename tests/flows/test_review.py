@@ -115,16 +115,14 @@ def browser_page():
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER).new_page()
-        page.set_viewport_size({"width": 1400, "height": 1000})
+        page.set_viewport_size({"width": 1280, "height": 800})
         page.set_default_timeout(PATIENCE)
         expect.set_options(timeout=PATIENCE)
         page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
-        # Else MLflow opens its assistant over a quarter of the page.
-        page.add_init_script("localStorage.setItem('mlflow.assistant.fab.autoOpenedOnFirstLoad_v1', 'true')")
         yield page
 
 
-def test_the_printed_links_show_the_graph_the_curves_the_samples_and_the_champion(first, sweep, client, tmp_path):
+def test_the_printed_link_shows_the_graph(first, tmp_path):
     with browser_page() as page:
         # The graph is drawn on a canvas, so its nodes and edges are read from what the page was sent.
         with page.expect_response(re.compile("/graph-v2")) as reply:
@@ -137,29 +135,58 @@ def test_the_printed_links_show_the_graph_the_curves_the_samples_and_the_champio
         expect(page.locator("canvas")).to_be_visible()
         page.screenshot(path=tmp_path / "graph.png")
 
+
+def is_on_screen(page, element):
+    """Whole, and covered neither by a panel nor by the edge of the frame that holds it."""
+    box, frame = element.bounding_box(), page.locator("iframe").bounding_box()
+    right, bottom = min(frame["x"] + frame["width"], 1280), min(frame["y"] + frame["height"], 800)
+    return box["x"] + box["width"] <= right and box["y"] + box["height"] <= bottom
+
+
+def test_a_first_visit_to_the_printed_link_shows_the_verdict_the_loss_and_the_samples(first, sweep, client, tmp_path):
+    with browser_page() as page:
         page.goto(link := printed(sweep.stdout, "MLflow"))
-        expect(page.get_by_role("tab", name="Model metrics")).to_have_attribute("aria-selected", "true")
+        review = page.frame_locator("iframe")
+        verdict, plot, cells = review.locator("#headline"), review.get_by_alt_text("loss"), review.locator("td")
+        expect(verdict).to_have_text(re.compile(r"^Promoted\. Better than version 1: .*bits per byte"))
+        expect(page.get_by_text("MLflow Assistant").first).to_be_visible()
+        page.screenshot(path=tmp_path / "review.png")
+        assert plot.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
+        for number, each in enumerate((link, printed(first.stdout, "MLflow"))):
+            sample = json.loads(Path(client.download_artifacts(run_id(each), "samples.json")).read_text())[0]["text"]
+            expect(cells.nth(number)).to_contain_text(printable(" ".join(sample[:100].split())))
+        assert all(is_on_screen(page, element) for element in (verdict, plot, cells.nth(0), cells.nth(1)))
+        expect(review.locator("#changes")).to_contain_text(f"Recipe: train.lr {SLOW} → {GOOD}")
+
+        page.get_by_role("tab", name="Model metrics").click()
+        page.get_by_placeholder("Search metric charts").fill("^loss$")
         chart = page.locator("[data-testid=experiment-view-compare-runs-card]").filter(
             has=page.get_by_role("heading", name="loss", exact=True)
         )
-        chart.scroll_into_view_if_needed()
         expect(chart.locator("path.js-line").first).to_be_visible()
-        page.screenshot(path=tmp_path / "curves.png")
-
-        page.get_by_role("tab", name="Overview").click()
-        page.get_by_text("Show more").click()
-        expect(page.get_by_text(re.compile(r"^Promoted\. .*bits per byte"))).to_be_visible()
-        expect(page.get_by_text(f"Recipe: train.lr {SLOW} → {GOOD}")).to_be_visible()
-        ours, theirs = (
-            json.loads(Path(client.download_artifacts(run_id(each), "samples.json")).read_text())[0]["text"]
-            for each in (link, printed(first.stdout, "MLflow"))
-        )
-        cells = page.get_by_role("table").filter(has_text="sim=low").locator("td")
-        for cell, sample in ((cells.nth(0), ours), (cells.nth(2), theirs)):
-            expect(cell).to_contain_text(printable(" ".join(sample[:100].split())))
-        page.wait_for_function("document.querySelector('img[src*=\"loss.svg\"]').naturalWidth > 0")
-        page.screenshot(path=tmp_path / "description.png")
 
         page.get_by_role("link", name="Model registry").click()
         expect(page.get_by_role("row", name=re.compile("^demo"))).to_contain_text(re.compile(r"@\schampion.*Version 2"))
-        page.screenshot(path=tmp_path / "champion.png")
+        page.get_by_role("link", name="Version 2").first.click()
+        expect(page.get_by_text(re.compile(r"^Promoted\. Better than version 1")).first).to_be_in_viewport()
+    assert printed(first.stderr, "Review") == printed(first.stdout, "MLflow")
+
+
+def test_other_sampling_values_get_a_run_of_their_own_and_a_rollback_is_listed(project, sweep, client):
+    champion = run_id(printed(sweep.stdout, "MLflow"))
+
+    def record():
+        files = Path(client.download_artifacts(champion, "")).rglob("*.*")
+        return client.get_run(champion).to_dictionary(), {file.name: file.read_bytes() for file in files}
+
+    before = record()
+    cooler = project.json(f"lmkiln train {TINY} train.lr={GOOD} sampling.temperature=0.2")
+    assert (cooler["stages"]["train"]["status"], cooler["model_version"], record()) == ("cached", 3, before)
+    assert cooler["verdict"].startswith("It has the same weights as version 2.")
+    assert len(client.get_metric_history(cooler["mlflow_run_id"], "loss")) == 30
+
+    project.shell("lmkiln promote demo 1")
+    listed = project.shell("lmkiln runs demo").stdout
+    assert re.search(r"v3: sampling.temperature=0.2 +finished .* rejected ", listed)
+    assert re.search(r"v2: .* rolled back to version 1 ", listed)
+    assert re.search(r"v1: .* promoted by hand, champion ", listed)

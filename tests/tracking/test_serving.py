@@ -38,8 +38,9 @@ def registered(name, rows, folder, settings):
     return f"models:/{name}@champion", exported.path
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def registry():
+    """Only once the models are registered, since lmkiln would take this for another server."""
     mlflow.set_tracking_uri(tracking_uri())
     yield
     mlflow.set_tracking_uri(None)
