@@ -18,6 +18,8 @@ from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 from lmkiln.tokenizer.fast_engine import is_supported
 from lmkiln.tokenizer.special_tokens import add_special_tokens
+from lmkiln.tokenizer.stages import imported_tokenizer
+from lmkiln.sources.repos import resolve_repo
 
 KINDS = ["gpt2", "bpe", "unigram", "whitespace"]
 
@@ -58,6 +60,24 @@ def test_every_short_arrangement_of_character_classes_matches_at_any_alignment(g
     # The fast engine scans long text in blocks, by other code than short text.
     texts = short + ["".join(short[start::997]) for start in range(997)]
     assert encoded(gpt2, texts) == ids_of(reload(gpt2), texts)
+
+
+def test_the_fast_path_matches_where_digits_are_cut_apart_and_bytes_are_missing(ids_of, multilingual_lines):
+    folder = imported_tokenizer(resolve_repo("HuggingFaceTB/SmolLM2-135M-Instruct"), []).path
+    assert is_supported(definition := Definition.read(folder))
+    short = ["".join(parts) for parts in product(" \n's12é²\x04\U00040000", repeat=4)]
+    texts = [
+        "",
+        *short,
+        "",
+        "".join(each for each in short if each.isascii() and "\x04" not in each),
+        *multilingual_lines[::9],
+    ]
+    assert encoded(folder, texts) == ids_of(definition.build(), texts)
+    encoder, rows = load_encoder(folder), [["<|im_start|>7", f"{each}<|im_end|>", "8"] for each in short[::7]]
+    slow = Encoder(definition)
+    slow._fast = None
+    assert all(map(np.array_equal, encoder.encode_pieces(rows), slow.encode_pieces(rows)))
 
 
 def test_a_slice_and_several_threads_give_the_same_rows(gpt2, prose, reload, ids_of):

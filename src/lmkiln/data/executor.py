@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import import_module
+from threading import current_thread, main_thread
 from typing import Any
 
 from lmkiln.data.cluster import pack_job, run_all
+from lmkiln.runtime.environment import collecting_seldom
 from lmkiln.runtime.processes import as_owner, exit_with_owner
 from lmkiln.runtime.progress import progress
 from lmkiln.runtime.scopes import scoped
@@ -95,7 +97,9 @@ def _results(futures: list[Future[Artifact]], meters: list[Meter], title: str) -
 def _call(module: str, name: str, arguments: tuple[Any, ...], meter: Meter) -> Artifact:
     """A stage travels to another process by its name."""
     _meter.set(meter)
-    return getattr(import_module(module), name)(*arguments)
+    # Chats are many small objects. Threads share the setting of whoever started them.
+    with collecting_seldom() if current_thread() is main_thread() else nullcontext():
+        return getattr(import_module(module), name)(*arguments)
 
 
 @contextmanager

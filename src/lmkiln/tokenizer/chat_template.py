@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lmkiln.runtime.environment import collecting_seldom
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.sandbox import OverLimit, confined, limited_memory
 from lmkiln.tokenizer.chat_preambles import WITHOUT_SYSTEM, with_defaults, with_preambles
@@ -145,5 +146,5 @@ _probed: dict[tuple[str, str, str], Any] = {}
 
 
 def _limited(method: Callable[..., T], *arguments: Any) -> T:
-    with limited_memory(MOST_BYTES):
+    with limited_memory(MOST_BYTES), collecting_seldom():
         return method(*arguments)

@@ -165,7 +165,10 @@ class Encoder:
         return ids.astype(self.dtype, copy=False), offsets, marks
 
     def _doubtful_rows(self, texts: pa.Array) -> np.ndarray:
-        return shared_sweep().doubtful_rows(*string_buffers(texts)) if self._fast else np.empty(0, np.int64)
+        if not self._fast:
+            return np.empty(0, np.int64)
+        buffers = string_buffers(texts)
+        return np.union1d(shared_sweep().doubtful_rows(*buffers), self._fast.unsupported_rows(*buffers))
 
     def _join(self, parts: Parts, count: int) -> pa.Array:
         kind = pa.large_string()

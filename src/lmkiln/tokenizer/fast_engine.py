@@ -2,10 +2,11 @@
 
 import json
 from functools import cache, cached_property
-from itertools import product
+from itertools import compress, count, product
 
 import numpy as np
 import pyarrow as pa
+from tokenizers.pre_tokenizers import Digits
 
 from lmkiln.tokenizer.byte_level import BYTE_CHARACTERS, byte_level_bpe, spell
 from lmkiln.tokenizer.definition import Definition, Json
@@ -16,12 +17,13 @@ UNSUPPORTED_OPTIONS = ("dropout", "byte_fallback", "continuing_subword_prefix", 
 # The pattern knows letters, digits, white space and the rest, and treats the space and the apostrophe apart.
 NEIGHBOURS = "a1\n! '"
 PROBE = "a{0}a 1{0}1 !{0}!\n{0}\n\n. {0} x'{0}s {0}{0}"
+EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 UNSWEPT, SAME, DIFFERENT = 0, 1, 2
 
 
 def is_supported(definition: Definition) -> bool:
-    """Only GPT-2's own pipeline: gigatoken accepts more, but passes over the settings that it does not know."""
-    model, splitter = definition.spec["model"], definition.spec["pre_tokenizer"] or {}
+    """GPT-2's own pipeline, perhaps after a cut at each digit. gigatoken passes over settings that it does not know."""
+    model, (splitter, _) = definition.spec["model"], _splitter(definition)
     return (
         model["type"] == "BPE"
         and not any(model.get(option) for option in UNSUPPORTED_OPTIONS)
@@ -33,16 +35,45 @@ def is_supported(definition: Definition) -> bool:
     )
 
 
+def _splitter(definition: Definition) -> tuple[Json, bool]:
+    """And whether each digit is set apart before it runs, as for SmolLM and StarCoder."""
+    splitter = definition.spec["pre_tokenizer"] or {}
+    steps = splitter.get("pretokenizers", [])
+    return (steps[1], True) if len(steps) == 2 and steps[0] == EACH_DIGIT else (splitter, False)
+
+
 class FastEngine:
     def __init__(self, definition: Definition, stand_ins: list[Json]) -> None:
         import gigatoken
 
+        splitter, self._cuts_digits = _splitter(definition)
+        model = definition.spec["model"]
+        # gigatoken needs every byte. The ids of those that the vocabulary lacks occur only in unsupported rows.
+        self._lacks_byte = np.array([character not in model["vocab"] for character in BYTE_CHARACTERS])
+        lacking = compress(BYTE_CHARACTERS, self._lacks_byte)
+        model = model | {"vocab": model["vocab"] | dict(zip(lacking, count(definition.vocab_size)))}
         # gigatoken matches every added token that it is told of, so it is told only of the stand-ins.
-        self._tokenizer = gigatoken.Tokenizer.from_json(json.dumps(definition.spec | {"added_tokens": stand_ins}))
+        spec = definition.spec | {"added_tokens": stand_ins, "pre_tokenizer": splitter, "model": model}
+        self._tokenizer = gigatoken.Tokenizer.from_json(json.dumps(spec))
         self._definition, self._stand_ins = definition, stand_ins
 
+    def unsupported_rows(self, data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The rows of UTF-8 with a byte that the vocabulary lacks, or with a digit beyond ASCII to be cut at."""
+        places = [np.flatnonzero(self._lacks_byte[data]) if self._lacks_byte.any() else np.empty(0, np.int64)]
+        if self._cuts_digits:
+            code_points = _beyond_ascii(data)
+            if digits := list(filter(_is_digit, np.unique(code_points).tolist())):
+                places.append(np.flatnonzero(data >= 0xC0)[np.isin(code_points, digits)])
+        return np.searchsorted(offsets, np.concatenate(places), "right") - 1
+
     def encode(self, texts: pa.Array) -> Rows:
-        return self.encode_bytes(*string_buffers(texts))
+        data, offsets = string_buffers(texts)
+        if not self._cuts_digits:
+            return self.encode_bytes(data, offsets)
+        digits = np.flatnonzero((data >= ord("0")) & (data <= ord("9")))
+        cuts = np.sort(np.concatenate([offsets, digits, digits + 1]), kind="stable")
+        ids, borders = self.encode_bytes(data, cuts)
+        return ids, borders[np.searchsorted(cuts, offsets)]
 
     def encode_bytes(self, data: np.ndarray, offsets: np.ndarray) -> Rows:
         import awkward as ak
@@ -69,10 +100,20 @@ class FastEngine:
 
     @cached_property
     def _token_sizes(self) -> np.ndarray:
-        sizes = np.zeros(self._definition.vocab_size, np.int32)
+        sizes = np.ones(self._definition.vocab_size + len(BYTE_CHARACTERS), np.int32)
         for ids in (self._definition.model_ids, {token["content"]: token["id"] for token in self._stand_ins}):
             sizes[list(ids.values())] = list(map(len, ids))
         return sizes
+
+
+def _beyond_ascii(data: np.ndarray) -> np.ndarray:
+    """As code points."""
+    return np.frombuffer(data[data >= 0x80].tobytes().decode().encode("utf-32-le"), np.uint32)
+
+
+@cache
+def _is_digit(code_point: int) -> bool:
+    return len(Digits(individual_digits=True).pre_tokenize_str(f"a{chr(code_point)}")) > 1
 
 
 def _touching(borders: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -88,14 +129,9 @@ def _is_plain_special(token: Json) -> bool:
 
 
 def _is_plain_vocabulary(model: Json) -> bool:
-    """The engines may differ on a missing byte, a token not written in bytes, and two merges that give one token."""
+    """The engines may differ on a token not written in bytes, and on two merges that give one token."""
     merged = {"".join(merge).replace(" ", "") for merge in model["merges"]}
-    alphabet = set(BYTE_CHARACTERS)
-    return (
-        len(merged) == len(model["merges"])
-        and alphabet <= model["vocab"].keys()
-        and alphabet.issuperset("".join(model["vocab"]))
-    )
+    return len(merged) == len(model["merges"]) and set(BYTE_CHARACTERS).issuperset("".join(model["vocab"]))
 
 
 class Sweep:
@@ -120,8 +156,7 @@ class Sweep:
 
     def doubtful_rows(self, data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The rows of UTF-8 that hold a character on which the engines differ."""
-        beyond_ascii = data[data >= 0x80].tobytes().decode()
-        differs = self.differing(np.frombuffer(beyond_ascii.encode("utf-32-le"), np.uint32))
+        differs = self.differing(_beyond_ascii(data))
         if not differs.any():
             return np.empty(0, np.int64)
         first_bytes = np.flatnonzero(data >= 0xC0)

@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+# Some tokenizers cut text at every digit.
+WITHOUT_DIGITS = str.maketrans("0123456789", "ghijklmnop")
+
 
 class Spellings:
     def __init__(self, added_tokens: Iterable[dict[str, Any]]) -> None:
         self.secret = secrets.token_hex(12)
         # Special tokens reach the engines under names that no document can know.
         self.stand_ins = {
-            token["content"]: token | {"content": f"~{self.secret}{token['id']}~"}
+            token["content"]: token | {"content": f"~{self.secret}{token['id']}~".translate(WITHOUT_DIGITS)}
             for token in added_tokens
             if token["special"]
         }
