@@ -1,7 +1,10 @@
-"""Chats made from the real inputs: some that share a long system prompt, and some that share nothing."""
+"""Chats made from the real inputs: some that share a long system prompt, some that share nothing, and very many."""
 
 import csv
+import gzip
 import json
+import re
+from itertools import cycle
 from pathlib import Path
 
 SYSTEM_PROMPT_WORDS = 150
@@ -39,6 +42,18 @@ def _news(data: Path) -> list[list[str]]:
         (data / f"multilingual/ntrex/newstest2019-{name}.txt").read_text("utf-8").splitlines()
         for name in ("ref.deu", "src.eng")
     ]
+
+
+def many(data: Path, path: Path, count: int) -> Path:
+    """hh-rlhf's chosen chats, of five messages on average, again and again. A number makes each differ."""
+    lines = gzip.decompress((data / "chats/harmless-base-test.jsonl.gz").read_bytes()).splitlines()
+    splits = (re.split(r"\n\n(Human|Assistant): ", json.loads(line)["chosen"]) for line in lines)
+    regular = [parts[2::2] for parts in splits if parts[1::2] == ["Human", "Assistant"] * (len(parts) // 4)]
+    with path.open("w") as file:
+        for number, (first, *rest) in zip(range(count), cycle(texts for texts in regular if all(texts))):
+            turns = zip(cycle(["user", "assistant"]), [f"{number}. {first}", *rest])
+            print(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file)
+    return path
 
 
 def _write(chats, path: Path) -> Path:
