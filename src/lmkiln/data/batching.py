@@ -43,6 +43,18 @@ class Examples:
         needed = np.logical_or.accumulate(learned[:, :0:-1], axis=1)[:, ::-1]
         return cls(np.where(needed, ids[:, :-1], -1), np.where(learned[:, 1:], ids[:, 1:], -1))
 
+    @classmethod
+    def joined(cls, groups: Sequence[Self]) -> Self:
+        groups = [each for each in groups if len(each)]
+        width = max(each.inputs.shape[1] for each in groups)
+
+        def stacked(arrays: list[np.ndarray]) -> np.ndarray:
+            return np.vstack(
+                [np.pad(each, [(0, 0), (0, width - each.shape[1])], constant_values=-1) for each in arrays]
+            )
+
+        return cls(stacked([each.inputs for each in groups]), stacked([each.targets for each in groups]))
+
     def __len__(self) -> int:
         return len(self.inputs)
 
@@ -78,7 +90,8 @@ def shuffled(places: np.ndarray, count: int, seed: int, epoch: int) -> np.ndarra
     return numbers.astype(np.int64)
 
 
-@lru_cache(maxsize=2)
+# Each part of a mix has its own.
+@lru_cache(maxsize=16)
 def _whole_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
@@ -113,11 +126,14 @@ class TrainingSet:
 
     def numbers(self, index: int, batch_size: int, seed: int) -> np.ndarray:
         """Of a step's examples. It may span two epochs, so every step is full and every epoch has each example once."""
-        count, first = len(self), index * batch_size
-        epochs, places = np.divmod(np.arange(first, first + batch_size), count)
-        spanned = range(first // count, (first + batch_size - 1) // count + 1)
-        rows = np.concatenate([shuffled(places[epochs == epoch], count, seed, epoch) for epoch in spanned])
-        return members_of(rows, self.together)
+        return members_of(self.rows_at(index * batch_size, (index + 1) * batch_size, seed), self.together)
+
+    def rows_at(self, first: int, stop: int, seed: int) -> np.ndarray:
+        """The rows at these places of the endless run of epochs."""
+        count = len(self)
+        epochs, places = np.divmod(np.arange(first, stop), count)
+        spanned = range(first // count, max(first, stop - 1) // count + 1)
+        return np.concatenate([shuffled(places[epochs == epoch], count, seed, epoch) for epoch in spanned])
 
     def examples(self, numbers: np.ndarray) -> Examples:
         chosen = numbers.tolist()

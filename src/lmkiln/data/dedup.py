@@ -170,17 +170,23 @@ def _compare(signatures: np.ndarray, suspects: np.ndarray, originals: np.ndarray
         is_duplicate[some[similarity >= MIN_SIMILARITY]] = True
 
 
-def drop_duplicates(shards: Sequence[Artifact], kind: str, needs: ColumnNeeds, out: Path) -> Counts:
-    """Of each set, keep the first on the training split, else the first. What that takes away is counted negative."""
-    signed = map_shards(sign_shard, [(Part(shard), kind, needs) for shard in shards], "Comparing")
-    if not (documents := sum(shard.counts["sides"].get("documents", 0) for shard in shards)):
+def drop_duplicates(
+    shards: Sequence[Artifact], kind: str, needs: ColumnNeeds, out: Path, earlier: Sequence[Artifact] = ()
+) -> Counts:
+    """Of each set, keep the first on the training split, else the first. What that takes away is counted negative.
+
+    The `earlier` shards are compared too, and lose nothing.
+    """
+    signed = map_shards(sign_shard, [(Part(shard), kind, needs) for shard in (*earlier, *shards)], "Comparing")
+    before, documents = (sum(shard.counts["sides"].get("documents", 0) for shard in some) for some in (earlier, shards))
+    if not documents:
         return {}
     with TemporaryDirectory(dir=out) as scratch:
-        signatures, trains = _write_signatures(signed, kind, documents, Path(scratch) / SIGNATURES_FILE)
-        is_duplicate = find_duplicates(signatures, trains, Path(scratch))
+        signatures, trains = _write_signatures(signed, kind, before + documents, Path(scratch) / SIGNATURES_FILE)
+        is_duplicate = find_duplicates(signatures, trains, Path(scratch))[before:]
     if not is_duplicate.any():
         return {}
-    counts, examples = _mark_rows(shards, signed, is_duplicate, out / DROPPED_FILE)
+    counts, examples = _mark_rows(shards, signed[len(earlier) :], is_duplicate, out / DROPPED_FILE)
     return counts | {"dropped": {f"{kind} duplicate": {"count": -counts["documents"], "examples": examples}}}
 
 

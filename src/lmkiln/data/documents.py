@@ -1,4 +1,4 @@
-"""Prepared documents on disk: an Arrow file for each shard, and beside them the rows that deduplication dropped.
+"""Prepared documents on disk: an Arrow file for each shard, and beside them the rows that were left out.
 
 A row is a document or a passage of one. It has `text`, `hash`, `holdout`, and `opens` and `closes` for the
 document's ends; then the table's own columns, and a chat's `messages` with its `rejected` or `label`. Only a document
@@ -45,7 +45,7 @@ class Documents(Artifact):
 
 @dataclass(frozen=True)
 class Part:
-    """One shard's rows, without the duplicates."""
+    """One shard's rows, without those that were left out."""
 
     shard: Artifact
     dropped: bytes = field(default=b"", repr=False)
@@ -58,12 +58,20 @@ class Part:
     def size(self) -> int:
         return self.shard.counts["bytes"]
 
-    def batches(self, fields: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    @property
+    def kept(self) -> np.ndarray:
         rows = self.shard.counts["rows"]
-        keep = np.unpackbits(np.frombuffer(self.dropped, np.uint8))[:rows] == 0 if self.dropped else np.ones(rows, bool)
+        return np.unpackbits(np.frombuffer(self.dropped, np.uint8))[:rows] == 0 if self.dropped else np.ones(rows, bool)
+
+    def batches(self, fields: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        keep, start = np.pad(self.kept, 1, constant_values=True), 1
         for batch in _read_batches(self.shard.path / ROWS_FILE, fields):
-            kept, keep = keep_rows(batch, keep[: len(batch)]), keep[len(batch) :]
-            if len(kept):
+            around, start = keep[start - 1 : start + len(batch) + 1], start + len(batch)
+            # Where a passage is left out, the text on either side of it is a document of its own.
+            for name, gaps in (("opens", ~around[:-2]), ("closes", ~around[2:])):
+                if (column := batch.schema.get_field_index(name)) >= 0 and gaps.any():
+                    batch = batch.set_column(column, name, pa.array(as_numpy(batch[name]) | gaps))
+            if len(kept := keep_rows(batch, around[1:-1])):
                 yield kept
 
     def place_of(self, chat_hash: int) -> str:

@@ -78,7 +78,9 @@ class Fingerprint:
         hashes = _distinct([self.hashes, other.hashes], halvings)
         while len(hashes) > MOST_HASHES:
             hashes = _distinct([hashes], halvings := halvings + 1)
-        return type(self)(hashes, halvings, self.prompt if self.prompt == other.prompt else ())
+        # Plain text answers no prompt, so it does not make every "yes" a match.
+        prompts = {self.prompt, other.prompt} - {()}
+        return type(self)(hashes, halvings, prompts.pop() if len(prompts) == 1 else ())
 
     def holds(self, rows: pa.RecordBatch) -> np.ndarray:
         """Which rows mostly match."""
@@ -151,7 +153,7 @@ def _phrases(rows: pa.RecordBatch) -> Iterator[_Phrases]:
     """Of each kind in turn."""
     if not len(rows):
         return
-    data, borders, line_ends = _normalized(predicted_texts(rows))
+    data, borders, line_ends = normalized(predicted_texts(rows))
     yield _Phrases(content_hashes(strings_from(data, borders)), np.arange(len(rows)), np.ones(len(rows)))
 
     lines = np.sort(np.concatenate([borders, line_ends]), kind="stable")
@@ -176,7 +178,7 @@ def _windows(data: np.ndarray, borders: np.ndarray) -> _Phrases:
     return _Phrases(hashes, owners, 1 / np.bincount(owners)[owners])
 
 
-def _normalized(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def normalized(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The bytes that count, where each text starts among them, and where each line ends."""
     if bytes_of(texts).max(initial=0) < 128:
         texts = pc.ascii_lower(texts)
@@ -191,7 +193,7 @@ def _prompt_hashes(rows: pa.RecordBatch, fields: Sequence[str]) -> np.ndarray:
     values = (
         first_questions(rows[name]) if name == MESSAGES else rows[name].cast(pa.large_string()) for name in fields
     )
-    data, borders, _ = _normalized(join_rows(*(part for value in values for part in (value, "\x1f"))))
+    data, borders, _ = normalized(join_rows(*(part for value in values for part in (value, "\x1f"))))
     return content_hashes(strings_from(data, borders))
 
 

@@ -19,6 +19,7 @@ from lmkiln.data.documents import Documents, holds_chats, in_split, read_documen
 from lmkiln.data.examples import varied_rows
 from lmkiln.data.fingerprints import Fingerprint, fingerprint_documents
 from lmkiln.data.preprocessing import prepare_documents
+from lmkiln.data.sampling import lowest_hashes
 from lmkiln.data.split_rule import NO_HOLDOUT, SplitName, content_hashes, cut_passages
 from lmkiln.data.templates import PromptFormat, split_trailing_space
 from lmkiln.recipe.prompt import Prompt
@@ -88,7 +89,7 @@ class HeldOut:
     def sample(self, *seen: Fingerprint) -> pa.RecordBatch | None:
         """Of the text that matches them least. A row that a thinned one cannot judge is a last resort."""
         for most, unknown in product(MOST_MATCHING, [1, 0] if any(each.halvings for each in seen) else [0]):
-            rows = lowest_hashes(batch.filter(matching(batch, seen, unknown) <= most) for batch in self.batches())
+            rows = bounded_sample(batch.filter(matching(batch, seen, unknown) <= most) for batch in self.batches())
             if len(rows or ()) >= (FEW_ROWS if unknown else 2):
                 break
         return rows
@@ -153,17 +154,17 @@ def matching(rows: pa.RecordBatch, fingerprints: Iterable[Fingerprint], unknown:
     return np.max([np.zeros(len(rows)), *shares], axis=0)
 
 
-def lowest_hashes(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
-    """A sample of bounded size, in the order of its hashes. None if there are no rows."""
-    lowest = None
-    for batch in filter(len, batches):
-        rows = _joined(batch) if PLACE in batch.schema.names else batch
-        rows = _first_rows(rows if lowest is None else pa.concat_batches([lowest, rows]), MOST_ROWS)
-        rows = _shortened(rows)
-        sizes = sum(lengths_of(column) for column in rows.columns if pa.types.is_large_string(column.type))
-        fewest = 0 if feedback_of(rows) == "none" else FEWEST_JUDGEMENTS
-        lowest = rows.filter((np.cumsum(sizes) - sizes < SCORED_BYTES) | (np.arange(len(rows)) < fewest))
-    return lowest
+def bounded_sample(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
+    """As much as a model is scored on. None if there are no rows."""
+    whole = (_joined(batch) if PLACE in batch.schema.names else batch for batch in filter(len, batches))
+    return lowest_hashes(whole, MOST_ROWS, _within_budget)
+
+
+def _within_budget(rows: pa.RecordBatch) -> pa.RecordBatch:
+    rows = _shortened(rows)
+    sizes = sum(lengths_of(column) for column in rows.columns if pa.types.is_large_string(column.type))
+    fewest = 0 if feedback_of(rows) == "none" else FEWEST_JUDGEMENTS
+    return rows.filter((np.cumsum(sizes) - sizes < SCORED_BYTES) | (np.arange(len(rows)) < fewest))
 
 
 def _passages(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
@@ -183,10 +184,6 @@ def _joined(passages: pa.RecordBatch) -> pa.RecordBatch:
     firsts, lasts = passages.take(starts), passages.take(np.append(starts[1:], len(passages)) - 1)
     texts = join_runs(passages["text"], starts)
     return pa.record_batch({"text": texts, "hash": firsts["hash"], "opens": firsts["opens"], "closes": lasts["closes"]})
-
-
-def _first_rows(rows: pa.RecordBatch, count: int) -> pa.RecordBatch:
-    return rows.take(np.argsort(as_numpy(rows["hash"]), kind="stable")[:count])
 
 
 def _shortened(rows: pa.RecordBatch) -> pa.RecordBatch:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmkiln.data.chats import Feedback
+from lmkiln.data.sampling import lowest_hashes
 from lmkiln.data.split_rule import NO_HOLDOUT, SplitName
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact
@@ -45,6 +46,8 @@ class TokenFiles(Artifact):
     """Such as the one that ends a tool call."""
     template_uses: dict[str, int] = field(default_factory=dict)
     """How many chats needed each of the chat template's preambles and switches."""
+    shares: list[tuple[str, float]] = field(default_factory=list)
+    """Of a mix, whose parts are token files too: the name and the share of each."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -91,6 +94,9 @@ class Tokens:
     def __len__(self) -> int:
         return self._first_examples[-1]
 
+    def lengths(self) -> np.ndarray:
+        return self._column("length")
+
     def count_longer(self, length: int) -> int:
         shards = (
             number for number, shard in enumerate(self._shards) if shard.counts["longest"][self._split_name] > length
@@ -108,8 +114,8 @@ class Tokens:
     def by_hash(self) -> Iterator[int]:
         """The examples' numbers, lowest hash first. Only about as many are sorted as are taken."""
         given, wanted = 0, FIRST_SORTED
-        while given < len(self):
-            yield from self._lowest_hashes(wanted)[given:].tolist()
+        while given < len(self) and (lowest := lowest_hashes(self._numbered_hashes(), wanted)):
+            yield from lowest["number"][given:].to_pylist()
             given, wanted = wanted, 16 * wanted
 
     def text_bytes_of(self, index: int) -> int:
@@ -144,15 +150,13 @@ class Tokens:
             start += len(pieces[-1])
         return np.concatenate(pieces)
 
-    def _lowest_hashes(self, count: int) -> np.ndarray:
-        hashes, numbers = np.empty(0, np.uint64), np.empty(0, np.int64)
+    def _numbered_hashes(self) -> Iterator[pa.RecordBatch]:
         for shard, first in enumerate(self._first_examples[:-1]):
-            more = self._mapped(shard)[1]["hash"]
-            rivals = np.flatnonzero(more < hashes[-1]) if len(hashes) == count else np.arange(len(more))
-            hashes, numbers = np.append(hashes, more[rivals]), np.append(numbers, first + rivals)
-            lowest = np.argsort(hashes, kind="stable")[:count]
-            hashes, numbers = hashes[lowest], numbers[lowest]
-        return numbers
+            hashes = np.ascontiguousarray(self._mapped(shard)[1]["hash"])
+            yield pa.record_batch({"hash": hashes, "number": first + np.arange(len(hashes))})
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, int), *(self._mapped(shard)[1][name] for shard in range(len(self._shards)))])
 
     def _map(self, shard: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         folder, split_name = self._shards[shard].path, self._split_name
@@ -193,9 +197,6 @@ class DesirableTokens(Tokens):
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self._all.example(int(self._numbers[index]))
-
-    def _column(self, name: str) -> np.ndarray:
-        return np.concatenate([np.empty(0, int), *(self._mapped(shard)[1][name] for shard in range(len(self._shards)))])
 
 
 def require_holdout(tokens: TokenFiles) -> None:

@@ -1,9 +1,11 @@
 """A model in a folder, to be scored as it was trained: in its own template, tokens and context."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -60,7 +62,7 @@ class ScoredModel:
         scorer = None
         for rows in samples:
             if any(is_new := [key not in self.known for key in _keys(rows)]):
-                scorer = scorer or self._load(device)
+                scorer = scorer or self.scorer(device)
                 self.remember(rows.filter(is_new), scorer.scores(rows.filter(is_new)))
         return [np.array([self.known[key] for key in _keys(rows)], SCORE) for rows in samples]
 
@@ -84,7 +86,20 @@ class ScoredModel:
             return None
         return Preferences.of(rows, self.score([rows], device)[0], base.score([rows], device)[0])
 
-    def _load(self, device: str) -> "Scorer":
+    @contextmanager
+    def in_one_folder(self) -> Iterator[Path]:
+        """With its tokenizer, for other programs."""
+        if self.folder == self.tokenizer:
+            yield self.folder
+            return
+        with TemporaryDirectory() as scratch:
+            for name, path in {
+                each.name: each for part in (self.folder, self.tokenizer) for each in part.iterdir()
+            }.items():
+                Path(scratch, name).symlink_to(path)
+            yield Path(scratch)
+
+    def scorer(self, device: str) -> "Scorer":
         from lmkiln.evaluation.scoring import Scorer
         from lmkiln.models.building import context_limit, fit_vocabulary, load_model
         from lmkiln.models.devices import choose_device

@@ -19,7 +19,7 @@ from lmkiln.data.arrays import join_rows, lengths_of
 from lmkiln.data.chats import feedback_of
 from lmkiln.data.documents import read_documents
 from lmkiln.data.fingerprints import MOSTLY
-from lmkiln.data.holdout import PLACE, has_good_answer, lowest_hashes, matching
+from lmkiln.data.holdout import PLACE, bounded_sample, has_good_answer, matching
 from lmkiln.data.rereading import Corpus
 from lmkiln.data.split_rule import draws, scramble
 from lmkiln.evaluation.comparison import CONFIDENCE, NotComparable
@@ -76,7 +76,7 @@ class Screening:
                 shares, sizes = matching(rows, [champion.trained, champion.held_out]), lengths_of(rows["text"])
                 new_bytes += int(sizes[shares <= MOSTLY].sum())
                 old_bytes += int(sizes[shares > MOSTLY].sum())
-                self.new = lowest_hashes(filter(None, [self.new, rows.filter(shares <= MOSTLY)]))
+                self.new = bounded_sample(filter(None, [self.new, rows.filter(shares <= MOSTLY)]))
                 self._trained += _whole_texts(rows.filter(champion.trained.holds(rows)))
         self.new_share = new_bytes / max(old_bytes + new_bytes, 1)
 

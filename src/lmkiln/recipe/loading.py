@@ -39,9 +39,10 @@ DEPENDENTS = {
 # These mappings go to another library as they are, where null is a value.
 FOREIGN = {"model.config"}
 
-SOURCE_KEYS = {"data.source", "data.holdout.source"}
+SOURCE_KEYS = {"data.source", "data.holdout.source", "task.source"}
+FUNCTION_KEYS = {"data.clean", "data.map", "task.function"}
 # Here "owner/name" is a Hub repo, unless it is there on disk.
-REPO_KEYS = {"model.pretrained", "tokenizer.source"}
+REPO_KEYS = {"model.pretrained", "tokenizer.source", "task.task"}
 
 RecipeNames = str | Path | Sequence[str | Path]
 Overrides = Mapping[str, Any]
@@ -51,8 +52,14 @@ PUNCTUATED = ("prompt.template", "data.delimiter", "data.separator")
 QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""", re.DOTALL)
 
 
+def _alike(key: str) -> str:
+    """A part of a mix follows the rules of `data`, and all tasks follow the same ones."""
+    return re.sub(r"^evaluate\.tasks\.[^.]+", "task", re.sub(r"^data\.mix\.[^.]+", "data", key))
+
+
 def merge(earlier: Settings, later: Settings, section: str = "") -> Settings:
     """Mappings merge by key, lists and scalars replace, and null restores the default."""
+    section = _alike(section)
     outdated = _outdated_keys(earlier, later, section)
     merged = {key: value for key, value in earlier.items() if key not in outdated}
     if section == "data" and _holdout_is_of_the_old_source(earlier, later):
@@ -97,23 +104,28 @@ def anchor_source(source: str, folder: Path) -> str:
     return "::".join([*inner, str(folder / os.path.expanduser(place))])
 
 
+def is_recipe_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
 def anchor_repo(repo: str, folder: Path) -> str:
-    is_path = repo.startswith((".", "~")) or os.path.exists(folder / repo)
+    is_path = repo.startswith((".", "~")) or is_recipe_file(repo) or os.path.exists(folder / repo)
     return anchor_source(repo, folder) if is_path else repo
 
 
 def _anchor(value: Any, folder: Path, key: str) -> Any:
+    key = _alike(key)
     if isinstance(value, dict):
         return anchor_paths(value, folder, key)
     if isinstance(value, list):
         return [_anchor(item, folder, key) for item in value]
-    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, "data.clean", "data.map"}:
+    if isinstance(value, str) and "\0" in value and key in {*SOURCE_KEYS, *REPO_KEYS, *FUNCTION_KEYS}:
         raise KilnError(f"{key} is {value!r:.80}, but no path can hold a zero byte. Remove it.")
     if isinstance(value, str) and key in SOURCE_KEYS:
         return anchor_source(value, folder)
     if isinstance(value, str) and key in REPO_KEYS:
         return anchor_repo(value, folder)
-    if isinstance(value, str) and key in ("data.clean", "data.map"):
+    if isinstance(value, str) and key in FUNCTION_KEYS:
         return anchor_cleaner(value, folder)
     return value
 

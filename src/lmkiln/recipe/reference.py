@@ -31,7 +31,9 @@ def _keys(section: dict[str, Any], sections: dict[str, Any], prefix: str) -> Ite
         if inner := _section_of(field, sections):
             yield from _keys(inner, sections, f"{prefix}{name}.")
         elif inner := _section_of(field.get("additionalProperties"), sections):
-            yield from _keys(inner, sections, f"{prefix}{name}.NAME.")
+            # A part of a mix has the keys of the section around it too.
+            own = {key: each for key, each in inner["properties"].items() if prefix != "data." or key == "weight"}
+            yield from _keys(inner | {"properties": own}, sections, f"{prefix}{name}.NAME.")
         else:
             yield f"{prefix}{name}", field, name in section.get("required", [])
 

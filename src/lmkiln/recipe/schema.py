@@ -9,11 +9,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from lmkiln.recipe.data import Origin, Preparation, Reading
+from lmkiln.recipe.evaluation import Evaluate, Gate, Name
 from lmkiln.recipe.model import Model, Tokenizer
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.section import Section
@@ -72,11 +75,6 @@ class Export(Section):
     """Also write the model for llama.cpp and Ollama, in this type. It is registered and published beside the model."""
 
 
-class Gate(Section):
-    tolerance: float = Field(0.02, ge=0, lt=1)
-    """By what share of its bits per byte a candidate may be worse on any held-out text, and still be promoted."""
-
-
 class Retention(Section):
     keep_champions: NonNegativeInt | None = None
     """How many past champions keep their weights, beside the present one. By default all."""
@@ -85,8 +83,8 @@ class Retention(Section):
 
 
 class Retraining(Retention):
-    start: Literal["base", "champion"] = "base"
-    """Train anew each time, from scratch or from model.pretrained, or go on from the champion's weights."""
+    start: Literal["base", "champion", "auto"] = "base"
+    """Train anew, go on from the champion's weights on all the text, or with auto on the new text where it can."""
 
 
 class Sampling(Section):
@@ -104,8 +102,38 @@ class Sampling(Section):
     """Where a sample is cut if the model has not ended it."""
 
 
+class PartSettings(Origin, Reading, Preparation):
+    weight: PositiveFloat = 1.0
+    """Its share of the trained tokens, against the other parts' weights. A part also takes any other key of data."""
+
+
 class Data(Origin, Reading, Preparation):
-    pass
+    source: str | list[str] = Field(default="", min_length=1)
+    """A file, folder, glob or URL, or a list of them."""
+    mix: dict[Name, PartSettings] = Field(default_factory=dict, exclude_if=lambda parts: not parts)
+    """In place of source: several parts by name. The other keys of data are the defaults of every part."""
+
+    @model_validator(mode="after")
+    def _has_a_source_or_parts(self) -> Self:
+        if self.source and self.mix:
+            raise ValueError("Give source or mix, but not both. A part's source is data.mix.NAME.source.")
+        if not self.source and not self.mix:
+            raise PydanticCustomError("missing", "needs a source")
+        for name in self.mix:
+            try:
+                self.of_part(name)
+            except ValidationError as error:
+                raise ValueError(f"with its defaults, the part {name} is wrong. {error.errors()[0]['msg']}") from None
+        return self
+
+    def of_part(self, name: str) -> "Data":
+        shared = self.model_dump(exclude_unset=True, exclude={"mix"})
+        part = self.mix[name]
+        # A dump leaves out an empty list of filters, which here sets the shared ones aside.
+        own: dict[str, Any] = {"filters": []} if "filters" in part.model_fields_set else {}
+        own |= part.model_dump(exclude_unset=True, exclude={"weight"})
+        holdout = shared.get("holdout", {}) | own.get("holdout", {})
+        return Data.model_validate(shared | own | {"holdout": holdout})
 
 
 class Recipe(Section):
@@ -123,6 +151,8 @@ class Recipe(Section):
     """The horizon, the optimizer and the devices."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How the run's samples are drawn, and the exported model's defaults."""
+    evaluate: Evaluate = Field(default_factory=Evaluate)
+    """Tests of your own, beside the held-out score."""
     gate: Gate = Field(default_factory=Gate)
     """When a new model replaces the champion."""
     retrain: Retraining = Field(default_factory=Retraining)
@@ -136,6 +166,23 @@ class Recipe(Section):
     def _tokenizer_suits_the_model(self) -> Self:
         self.tokenizer.check_against(self.model)
         return self
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        self.gate.check_against(self.evaluate)
+        if self.prompt and self.data.mix:
+            raise ValueError("a prompt cannot be used with data.mix. Turn that part's rows into chats with its map.")
+        return self
+
+    @property
+    def parts(self) -> dict[str, "Recipe"]:
+        """Each part of the data as a recipe of its own. One source is a mix of one part, whose name is empty."""
+        return {name: self.model_copy(update={"data": self.data.of_part(name)}) for name in self.data.mix} or {"": self}
+
+    @property
+    def shares(self) -> dict[str, float]:
+        total = sum(part.weight for part in self.data.mix.values())
+        return {name: part.weight / total for name, part in self.data.mix.items()} or {"": 1.0}
 
 
 def check_retraining(spec: Recipe) -> None:

@@ -12,10 +12,15 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
 
 
+def whole_rows(record: dict[str, Any]) -> dict[str, Any]:
+    """In the place of a map: the rows are wanted as they are, and no column of text is looked for."""
+    return record
+
+
 def mapped_rows(entry: Entry, batches: Iterable[Rows], request: Request) -> Iterator[Rows]:
     selection = None
     for rows in batches:
-        results = [_apply(request, record, rows, index) for index, record in enumerate(_records(rows))]
+        results = [_apply(request, record, rows, index) for index, record in enumerate(records_in(rows))]
         kept = [index for index, result in enumerate(results) if result is not None]
         if dropped := len(results) - len(kept):
             request.report.passed_over("rows for which data.map gave None", rows.place(results.index(None)), dropped)
@@ -26,7 +31,7 @@ def mapped_rows(entry: Entry, batches: Iterable[Rows], request: Request) -> Iter
             yield rows_of_records(selection, records, lambda index, rows=rows, kept=kept: rows.place(kept[index]))  # type: ignore[misc]
 
 
-def _records(rows: Rows) -> Iterable[dict[str, Any]]:
+def records_in(rows: Rows) -> Iterable[dict[str, Any]]:
     if rows.continued or rows.continues:
         raise KilnError(
             f"{rows.place(len(rows.text) - 1)} is far too long for data.map. "

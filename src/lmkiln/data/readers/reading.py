@@ -23,7 +23,7 @@ from lmkiln.data.readers.interface import (
     merge_read_counts,
 )
 from lmkiln.data.readers.json_files import read_json, read_json_lines
-from lmkiln.data.readers.mapping import mapped_rows
+from lmkiln.data.readers.mapping import mapped_rows, records_in, whole_rows
 from lmkiln.data.readers.text import read_text
 from lmkiln.data.readers.torch_file import read_torch_file
 from lmkiln.data.shards import Shard, plan_shards
@@ -116,7 +116,7 @@ class _FileWalk:
             yield from self._members(entry, depth + 1)
         elif entry.kind.format:
             rows = READERS[entry.kind.format](entry, self.request)
-            yield from mapped_rows(entry, rows, self.request) if self.request.map else rows
+            yield from mapped_rows(entry, rows, self.request) if self.request.map not in (None, whole_rows) else rows
         else:
             self.request.report.passed_over(UNKNOWN_KINDS, entry.name)
 
@@ -139,6 +139,14 @@ def _members_of(archive: Entry, allowance: Allowance) -> Iterator[Member]:
         return
     with archive.seekable() as file:
         yield from zip_members(file, allowance)
+
+
+def source_records(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each whole row of some tables, with its place."""
+    request = Request(Reading(), (), (), ReadReport(), False, False, whole_rows)
+    for shard in plan_shards(source, request.reading):
+        for rows in (rows for file in shard.files for rows in _FileWalk(file, request).rows(shard)):
+            yield from ((rows.place(index), record) for index, record in enumerate(records_in(rows)))
 
 
 def source_texts(source: Source, reading: Reading, title: str) -> Iterator[pa.Array]:
