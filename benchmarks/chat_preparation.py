@@ -40,10 +40,11 @@ def with_lmkiln(source: Path) -> dict:
 def with_trl(source: Path) -> dict:
     """On every core, with the mask of the answers, and with no packing or cutting."""
     from datasets import load_dataset
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
     from trl import SFTConfig, SFTTrainer
 
-    tokenizer, scratch = AutoTokenizer.from_pretrained(MODEL), os.environ["LMKILN_HOME"]
+    # AutoTokenizer would pass over the cut at digits that tokenizer.json asks for.
+    tokenizer, scratch = PreTrainedTokenizerFast.from_pretrained(MODEL), os.environ["LMKILN_HOME"]
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
     options = {"assistant_only_loss": True, "max_length": None, "dataset_num_proc": os.cpu_count()}

@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2 on Glaive's chats with tools, and scores the calls of chats that it never saw, before and after."""
+"""Fine-tunes SmolLM2 on Glaive's chats with tools, and scores the calls of other chats, before and after."""
 
 import json
 import os
