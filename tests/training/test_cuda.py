@@ -60,3 +60,10 @@ def test_running_out_of_gpu_memory_halves_the_pass_and_goes_on(train_in_child, p
     outcome = train_in_child(plain_text | CUDA | large | {"train.steps": 2, "train.precision": "bf16"})
     assert "Memory ran out" in outcome.notes
     assert len(outcome.values("loss")) == 2
+
+
+@pytest.mark.parametrize("kernels", ["fused", "graphed"])
+def test_fused_kernels_take_the_steps_of_a_cpu(train, train_in_child, kernels):
+    passes = {"train.micro_batch_tokens": 128, "train.kernels": kernels, "train.precision": "bf16"}
+    on_gpu, on_cpu = train_in_child(CUDA | passes), train({"train.steps": 12})
+    assert on_gpu.values("loss") == pytest.approx(on_cpu.values("loss"), rel=3e-2)
