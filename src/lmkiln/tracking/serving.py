@@ -5,11 +5,9 @@ Registered versions name this module, so it must keep its name.
 
 import json
 import random
-import re
 import threading
 import time
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,11 +21,11 @@ from lmkiln.recipe.loading import changed_sampling
 from lmkiln.recipe.schema import Sampling
 from lmkiln.runtime.errors import KilnError
 from lmkiln.tokenizer.chat_turns import Chat
+from lmkiln.tokenizer.tool_calls import with_tool_calls
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1)]
 MOST_CHOICES = 128
-CALL_MARKS = re.compile(r"\s*(<[^<>\s]+>|\[TOOL_CALLS\]|```\w*)?[\s\[]*$")
 
 
 class Request(BaseModel):
@@ -135,26 +133,17 @@ class ServedModel:
             return {"text": text, "finish_reason": reason}
         if not isinstance(given, Chat):
             return {"message": {"role": "assistant", "content": text}, "finish_reason": reason}
-        message = self.generator.encoder.chat_template.reply(text)
-        if calls := _tool_calls(message["content"], given.tools or []):
-            return {"message": message | calls, "finish_reason": "tool_calls" if reason == "stop" else reason}
-        return {"message": message, "finish_reason": reason}
+        offered = [tool["function"]["name"] for tool in given.tools or ()]
+        message = with_tool_calls(self.generator.encoder.chat_template.reply(text), offered)
+        if calls := message.get("tool_calls"):
+            message |= {"content": message["content"] or None, "tool_calls": list(map(_openai_call, calls))}
+        return {"message": message, "finish_reason": "tool_calls" if calls and reason == "stop" else reason}
 
 
-def _tool_calls(text: str, tools: list[Json]) -> Json:
-    """Most templates write a call as JSON between marks of their own. Anything else stays text."""
-    names, before, end = [tool["function"]["name"] for tool in tools], "", 0
-    calls: list[Json] = []
-    for opening in re.finditer(r'\{\s*"', text):
-        with suppress(ValueError):
-            if opening.start() >= end:
-                call, end = json.JSONDecoder().raw_decode(text, opening.start())
-                arguments = call.get("arguments", call.get("parameters"))
-                if call.get("name") in names and isinstance(arguments, dict):
-                    before = before if calls else CALL_MARKS.sub("", text[: opening.start()])
-                    function = {"name": call["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
-                    calls.append({"id": uuid.uuid4().hex[:9], "type": "function", "function": function})
-    return {"content": before or None, "tool_calls": calls} if calls else {}
+def _openai_call(call: Json) -> Json:
+    """Mistral's template takes back only ids of nine characters."""
+    function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+    return call | {"id": uuid.uuid4().hex[:9], "function": function}
 
 
 def _read_request(data: Json) -> Request:

@@ -17,6 +17,7 @@ from lmkiln.recipe.evaluation import TaskSettings
 from lmkiln.recipe.schema import Sampling
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import excerpt
+from lmkiln.tokenizer.tool_calls import with_tool_calls
 
 if TYPE_CHECKING:
     from lmkiln.evaluation.generation import TextGenerator
@@ -94,7 +95,8 @@ def score(model: ScoredModel, exam: Exam, settings: TaskSettings, device: str) -
 def _replies(writer: "TextGenerator", questions: list[Question], settings: TaskSettings) -> list[str]:
     replies = map(writer.encoder.chat_template.reply, writer.answer(list(map(_chat, questions))))
     if settings.match == "tool_call":
-        return [json.dumps(each["tool_calls"]) if each.get("tool_calls") else each["content"] for each in replies]
+        called = map(with_tool_calls, replies)
+        return [json.dumps(each["tool_calls"]) if each.get("tool_calls") else each["content"] for each in called]
     return [each["content"] for each in replies]
 
 
