@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -54,12 +55,15 @@ def main() -> None:
     options = parser.parse_args()
     training, calls = split(json.loads((options.data / "chats/glaive_toolcall_en_demo.json").read_bytes()))
     print_setting("torch", "transformers")
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, chdir(folder):
         os.environ["LMKILN_HOME"] = f"{folder}/home"
         from transformers import AutoTokenizer
 
         import lmkiln
+        from lmkiln.runtime.addresses import free_port, move_mlflow, move_prefect
 
+        move_prefect(Path(folder), free_port())
+        move_mlflow(free_port())
         (source := Path(folder) / "chats.json").write_text(json.dumps(training))
         settings = {"name": "calls", "data.source": source, "model.pretrained": options.model}
         short = {"train.steps": options.steps, "train.batch_size": 3, "train.lr": 3e-4}
