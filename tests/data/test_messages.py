@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmkiln.data.documents import read_documents
 from lmkiln.data.templates import PromptFormat, load_prompt_format
 from lmkiln.data.tokens import open_tokens
 from lmkiln.exports.dataset import export_dataset
@@ -108,6 +109,25 @@ def test_other_styles_of_template(prepare, chats, byte_level, style):
         assert ids in whole
         assert ids[len(mask) - 1 - mask[::-1].index(True)] == prepared.tokens.counts["end_id"]
     assert (len(examples) == len(rows)) == (style == "headers")
+
+
+def test_a_chat_of_several_examples_has_one_score(prepare, chats, byte_level):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    from lmkiln.evaluation.scoring import Scorer
+
+    prepared = prepare(chats(3), {"data.holdout.fraction": 1e-9}, byte_level(STYLES["thinks in the last turn"][0]))
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=prepared.encoder.vocab_size, n_layer=1, n_embd=8, n_head=1)).eval()
+    nats = []
+    for ids, mask in (map(torch.tensor, example) for example in prepared.examples("train")):
+        loss = model(ids[None], labels=ids.where(mask, -100)[None]).loss
+        nats.append(loss.item() * mask.sum().item())
+    scores = Scorer(model, prepared.encoder, prepared.prompt_format, 1024).scores(
+        next(read_documents(prepared.documents))
+    )
+    assert scores["nats"] == pytest.approx([nats[0], sum(nats[1:3]), sum(nats[3:])], rel=1e-4)
+    assert not scores["lost_bytes"].any()
 
 
 def test_chatml_on_a_tokenizer_with_a_start_token(prepare, llama_like):

@@ -3,13 +3,17 @@
 import csv
 import gzip
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+from lmkiln.data.chats import chats_of
 from lmkiln.data.documents import read_documents
+from lmkiln.data.readers.chats import read_chats
+from lmkiln.data.readers.row_formats import matching_formats
 from lmkiln.data.tokens import open_tokens
 from lmkiln.exports.dataset import export_dataset
 from lmkiln.runtime.errors import KilnError
@@ -296,3 +300,51 @@ def test_real_exports_are_prepared_as_they_are(prepare, smollm, shared_data, nam
         calls = [turn["value"] for row in given for turn in row["conversations"] if turn["from"] == "function_call"]
         written = [answer.split("\n")[1] for answers in said for answer in answers if answer.startswith("<tool_call>")]
         assert list(map(json.loads, written)) == list(map(json.loads, calls))
+
+
+def damaged(value, draw):
+    """With one part replaced by something of another type, or left out."""
+    if isinstance(value, dict | list) and value and draw.random() < 0.8:
+        value = value.copy()
+        key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        value[key] = damaged(value[key], draw)
+        if draw.random() < 0.2:
+            del value[key]
+        return value
+    return draw.choice(
+        [
+            None,
+            "",
+            " ",
+            "[]",
+            "{",
+            "[{}]",
+            '{"role": "user"}',
+            "\ud83d",
+            0,
+            1.5,
+            True,
+            [],
+            {},
+            [[]],
+            [None],
+            {"a": 1},
+            [ASK],
+            ANSWER,
+        ]
+    )
+
+
+def test_a_damaged_row_is_read_or_is_a_fault_and_never_a_crash():
+    draw, outcomes = random.Random(0), set()
+    for row in [row for rows in SAME.values() for row in rows]:
+        format = matching_formats(list(row))[0].format
+        rows = [each for each in (damaged(row, draw) for _ in range(300)) if isinstance(each, dict)]
+        faults = {}
+        found = read_chats(format, {key: [each.get(key) for each in rows] for key in row}, True, faults, {})
+        for index, (messages, _) in enumerate(chats_of(found.chats)):
+            outcomes.add(index in faults)
+            assert index in faults or any(each["role"] == "assistant" for each in messages)
+            assert all(type(each["content"]) is str for each in messages)
+        assert not [fault for fault in faults.values() if "JSON cannot" in fault.cause]
+    assert outcomes == {True, False}

@@ -34,7 +34,8 @@ def change_json(path, **changes):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config"), [("llama", GROUPED), ("qwen2", GROUPED), ("gpt2", {"n_inner": 256, "n_positions": 1024})]
+    ("architecture", "config"),
+    [("llama", GROUPED), ("qwen2", GROUPED), ("gpt2", {"n_inner": 256, "n_positions": 1024})],
 )
 def test_transformers_reads_the_same_model_back(architecture, config, save_model, tmp_path):
     folder = save_model(architecture, config | {"tie_word_embeddings": True}, max_shard_size="100KB")

@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
+from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.byte_level import bpe_from_ranks
 from lmkiln.tokenizer.definition import Definition
 from lmkiln.tokenizer.encoder import Encoder, load_encoder
 from lmkiln.tokenizer.fast_engine import is_supported
 from lmkiln.tokenizer.special_tokens import add_special_tokens
 from lmkiln.tokenizer.stages import imported_tokenizer
-from lmkiln.sources.repos import resolve_repo
 
 KINDS = ["gpt2", "bpe", "unigram", "whitespace"]
 
