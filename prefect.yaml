@@ -6,9 +6,13 @@ pull:
       directory: "{{ $PWD }}"
 
 definitions:
+  pool: &pool
+    name: lmkiln
+    # Keeps Prefect's lines about its own steps out of a run's log. lmkiln's lines stay.
+    job_variables: {env: {PREFECT_LOGGING_LEVEL: WARNING}}
   train: &train
     entrypoint: lmkiln.flows.train_lm.train_lm
-    work_pool: {name: lmkiln}
+    work_pool: *pool
 
 deployments:
   - <<: *train
@@ -39,12 +43,12 @@ deployments:
   - name: default
     description: Converts a tokenizer to a verified tokenizer.json. Needs `source` and `out`.
     entrypoint: lmkiln.flows.convert_tokenizer.convert_tokenizer
-    work_pool: {name: lmkiln}
+    work_pool: *pool
 
   - name: coco
     description: Retrains when the data or the recipe has changed. `lmkiln schedule coco` turns it on.
     entrypoint: lmkiln.flows.retrain_lm.retrain_lm
-    work_pool: {name: lmkiln}
+    work_pool: *pool
     parameters: {recipe: coco}
     concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
     schedules:

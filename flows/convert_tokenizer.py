@@ -6,13 +6,13 @@ from typing import Any
 
 from prefect import flow
 
-from lmkiln.orchestration.reporting import reported
+from lmkiln.orchestration.reporting import reported, run_name
 from lmkiln.tokenizer.stages import describe_conversion
 
 log = logging.getLogger(__name__)
 
 
-@flow(name="convert-tokenizer", persist_result=False)
+@flow(name="convert-tokenizer", flow_run_name=run_name, persist_result=False)
 @reported
 def convert_tokenizer(
     source: str,

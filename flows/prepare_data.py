@@ -1,10 +1,8 @@
 """The main flow, up to tokens."""
 
-from typing import Any
-
 from prefect import flow
 
-from lmkiln.orchestration.reporting import reported, shown_in_prefect
+from lmkiln.orchestration.reporting import Overrides, reported, run_name, shown_in_prefect
 from lmkiln.pipeline.graph import prepare
 from lmkiln.pipeline.preparation import preprocess
 from lmkiln.pipeline.summary import Summary, summarize_data
@@ -12,9 +10,9 @@ from lmkiln.recipe.loading import load_recipe
 from lmkiln.tasks.stage_task import flow_context
 
 
-@flow(name="prepare-data", persist_result=False)
+@flow(name="prepare-data", flow_run_name=run_name, persist_result=False)
 @reported
-def prepare_data(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> Summary:
+def prepare_data(recipe: str | list[str], overrides: Overrides = None) -> Summary:
     """Download, clean, split and tokenize a recipe's data."""
     spec, context = load_recipe(recipe, overrides), flow_context()
     data = prepare(context, spec, preprocess)

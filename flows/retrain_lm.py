@@ -1,20 +1,18 @@
 """The flow that schedules run."""
 
-from typing import Any
-
 from prefect import flow
 from prefect.states import Completed, State
 
 from lmkiln.evaluation.summary_text import verdict_line
-from lmkiln.orchestration.reporting import reported, shown_in_prefect
+from lmkiln.orchestration.reporting import Overrides, reported, run_name, shown_in_prefect
 from lmkiln.pipeline.retraining import retrain
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.tasks.stage_task import flow_context
 
 
-@flow(name="retrain-lm", persist_result=False)
+@flow(name="retrain-lm", flow_run_name=run_name, persist_result=False)
 @reported
-def retrain_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> State:
+def retrain_lm(recipe: str | list[str], overrides: Overrides = None) -> State:
     """Train again if the data or the recipe has changed, and promote the result if it beats the champion.
 
     Args:

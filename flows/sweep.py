@@ -5,15 +5,15 @@ from typing import Any
 from prefect import flow
 
 from lmkiln.evaluation.summary_text import Summary, ranking_text
-from lmkiln.orchestration.reporting import reported, shown_in_prefect
+from lmkiln.orchestration.reporting import Overrides, reported, run_name, shown_in_prefect
 from lmkiln.pipeline.sweep import run_sweep
 from lmkiln.recipe.grid import load_trials
 from lmkiln.tasks.stage_task import flow_context
 
 
-@flow(name="sweep", persist_result=False)
+@flow(name="sweep", flow_run_name=run_name, persist_result=False)
 @reported
-def sweep(recipe: str | list[str], grid: dict[str, list[Any]], overrides: dict[str, Any] | None = None) -> Summary:
+def sweep(recipe: str | list[str], grid: dict[str, list[Any]], overrides: Overrides = None) -> Summary:
     """Train every combination of some settings, rank them, and send the best to the gate.
 
     Args:

@@ -1,12 +1,10 @@
 """The main flow."""
 
 from functools import partial
-from typing import Any
 
 from prefect import flow
-from prefect.runtime import deployment
 
-from lmkiln.orchestration.reporting import reported, shown_in_prefect
+from lmkiln.orchestration.reporting import Overrides, is_foreground, reported, run_name, shown_in_prefect
 from lmkiln.pipeline.coco_fallback import SHORT_RUN, deployment_command, lmkiln_command, offering_other_data
 from lmkiln.pipeline.graph import check_recipe, lend_ranks, prepare, train_model
 from lmkiln.pipeline.retraining import warn_if_held
@@ -16,9 +14,9 @@ from lmkiln.tasks.stage_task import flow_context
 from lmkiln.training.hosts import first_host
 
 
-@flow(name="train-lm", persist_result=False)
+@flow(name="train-lm", flow_run_name=run_name, persist_result=False)
 @reported
-def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -> Summary:
+def train_lm(recipe: str | list[str], overrides: Overrides = None) -> Summary:
     """Train and evaluate the model that a recipe describes, and promote it if it beats the champion.
 
     Args:
@@ -26,7 +24,7 @@ def train_lm(recipe: str | list[str], overrides: dict[str, Any] | None = None) -
         overrides: Dotted keys over the recipe, such as {"train.steps": 100}.
     """
     spec, context = load_recipe(recipe, overrides), flow_context()
-    command = deployment_command if deployment.id else partial(lmkiln_command, ["train", "coco"])
+    command = partial(lmkiln_command, ["train", "coco"]) if is_foreground() else deployment_command
     with first_host(spec.train) as is_first, offering_other_data(spec, command, SHORT_RUN):
         if not is_first:
             lend_ranks(context, spec, data := prepare(context, spec))

@@ -12,7 +12,8 @@ from prefect.states import Completed, State
 from prefect.utilities.annotations import opaque
 
 from lmkiln.orchestration.prefect_server import model_event
-from lmkiln.orchestration.reporting import failed, reported
+from lmkiln.orchestration.reporting import ending_calmly, plain_name, reported, result_of
+from lmkiln.orchestration.supervision import stop_if_asked
 from lmkiln.pipeline.context import Context, R
 from lmkiln.runtime.addresses import flow_run_page
 
@@ -23,26 +24,26 @@ def flow_context() -> Context:
 
 class FlowRun:
     def run_task(self, name: str, call: Callable[[], R], inputs: tuple[Any, ...]) -> R:
-        @task(name=name, cache_policy=NO_CACHE, persist_result=False)
-        def run(*inputs: Any) -> State:
-            try:
-                result = call()
-            except Exception as error:
-                return failed(error)
+        def completed() -> State:
+            result = call()
             return Completed(name="Cached" if result.cached else "Completed", data=result)
 
+        @task(name=name, cache_policy=NO_CACHE, persist_result=False)
+        def run(*inputs: Any) -> State:
+            return ending_calmly(completed)
+
+        stop_if_asked()
         # Prefect draws an edge for each argument that another task returned. It need not look inside them.
-        state: Any = run(*map(opaque, inputs), return_state=True)
-        return state.result()
+        return result_of(run(*map(opaque, inputs), return_state=True))
 
     def run_trial(self, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
         # The name is a function, since Prefect reads a text as a template.
-        @flow(name="sweep-trial", flow_run_name=lambda: label, persist_result=False)
+        @flow(name="sweep-trial", flow_run_name=lambda: plain_name(label), persist_result=False)
         @reported
         def trial(settings: dict[str, Any]) -> Any:
             return call()
 
-        return trial(settings)
+        return result_of(trial(settings, return_state=True))
 
     def origin_tags(self) -> dict[str, str]:
         from lmkiln.tracking.description import FLOW_RUN_TAG

@@ -13,12 +13,14 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from mlflow import MlflowClient
+from playwright.sync_api import expect
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from lmkiln.runtime.addresses import free_port
+from tests.flows.test_review import browser_page
 from tests.hub_stand_in import serving
 
 STAGES = ["download", "preprocess", "train-tokenizer", "tokenize", "train", "evaluate", "register"]
@@ -123,12 +125,42 @@ def test_a_repeated_deployment_run_is_cached_throughout(project, services):
     output = project.shell("prefect deployment run train-lm/demo --watch").stdout
     assert re.findall(r"([\w-]+) +(built|cached) ", output) == [(stage, "cached") for stage in STAGES]
     assert output.count("prefect.task-run.Cached") == len(STAGES)
+    assert not re.search("Finished in state|Worker '|deployment step|Beginning flow run", output)
+
+
+@pytest.mark.long
+def test_overrides_typed_into_the_form_reach_the_run_and_the_printed_mlflow_address_lists_it(
+    project, services, prefect
+):
+    deployment = prefect.get("/deployments/name/train-lm/demo").json()["id"]
+    for overrides, status in ((None, 201), ("train.steps=1", 409)):
+        asking = {"parameters": {"overrides": overrides}, "state": {"type": "CANCELLED"}}
+        assert prefect.post(f"/deployments/{deployment}/create_flow_run", json=asking).status_code == status
+    with browser_page() as page:
+        page.goto(f"{services['prefect']['page']}/deployments/deployment/{deployment}/run")
+        page.get_by_role("textbox", name="Run Name").fill("mine")
+        page.locator(".cm-content").fill('{"name": "typed", "train.checkpoint_every": 77}')
+        with page.expect_response(re.compile("create_flow_run")) as reply:
+            page.get_by_role("button", name="Submit").click()
+        run_id = reply.value.json()["id"]
+        ended = project.wait_for(lambda: (run := prefect.get(f"/flow_runs/{run_id}").json())["end_time"] and run)
+        assert (ended["state_name"], ended["name"]) == ("Completed", "typed: train.checkpoint_every=77 (mine)")
+
+        page.goto(f"{services['prefect']['page']}/runs/flow-run/{run_id}")
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("summary", exact=True).click()
+        expect(page.get_by_role("paragraph").filter(has_text="Version 1 was promoted.")).to_be_visible()
+        expect(page.get_by_role("row", name="tokenize cached")).to_be_visible()
+
+        page.goto(re.search(r"^mlflow +up +(\S+)", project.shell("lmkiln status").stdout, re.MULTILINE)[1])
+        for name in ("demo", "typed"):
+            expect(page.get_by_role("link", name=f"{name} v1: from scratch")).to_be_visible()
 
 
 def test_markup_in_a_users_text_does_not_break_the_watching_terminal(project, services):
     (project.folder / "odd.yaml").write_text('{name: odd, data: {source: a.txt}, train: {"[/b]": 1}}')
     done = project.shell("prefect deployment run train-lm/demo --watch -p recipe=odd.yaml", check=False)
-    assert "Finished in state Failed" in done.stdout
+    assert "finished in state 'Failed'" in done.stdout + done.stderr
     assert "there is no key train.[/b]" in done.stdout
 
 

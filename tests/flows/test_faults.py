@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+from datetime import UTC, datetime
 
 import httpx
 import psutil
 import pytest
 
+from tests.flows.test_review import browser_page
 from tests.processes import is_alive
 
 RECIPE = {"name": "endless", "model": {"config": {"hidden_size": 32}}, "train": {"steps": 10**6, "batch_size": 4}}
@@ -39,7 +41,9 @@ class Run:
         return {run["id"] for run in self.prefect.post("/flow_runs/filter").json()}
 
     def said(self):
-        return self.prefect.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [self.id]}}}).text
+        return self.prefect.post(
+            "/logs/filter", json={"logs": {"flow_run_id": {"any_": [self.id]}}, "sort": "TIMESTAMP_ASC"}
+        ).text
 
     def tracked(self):
         found = self.mlflow.get("/experiments/get-by-name", params={"experiment_name": "endless"}).json()
@@ -68,6 +72,20 @@ class Run:
 
     def cancel(self):
         self.prefect.post(f"/flow_runs/{self.id}/set_state", json={"state": {"type": "CANCELLING"}})
+
+    def state(self):
+        return self.prefect.get(f"/flow_runs/{self.id}").json()["state_name"]
+
+    def is_paused_and_saved(self):
+        training = [process for process in self.family[1:] if is_alive(process)]
+        return not training and self.has_saved() and self.states() == ("PAUSED", {"COMPLETED", "CANCELLED"}, "KILLED")
+
+    def goes_on(self):
+        """From the checkpoint that the pause made."""
+        self.checkpoints_before, newest = self.checkpoints(), max(self.checkpoints()).parent.name
+        resuming = f"Resuming from the checkpoint of step {int(newest.rpartition('-')[2]):,}"
+        self.project.wait_for(lambda: "held-out loss" in self.said().partition(resuming)[2])
+        assert (self.state(), self.states()[2]) == ("Running", "RUNNING")
 
     def failures_announced(self):
         wanted = {"event": {"name": ["lmkiln.run.failed"]}, "resource": {"id": [f"prefect.flow-run.{self.id}"]}}
@@ -115,6 +133,7 @@ def test_a_run_outlasts_both_servers_and_saves_when_it_is_cancelled(project, sta
     run.cancel()
     run.ends_as("CANCELLED", "KILLED")
     assert run.has_saved()
+    assert "Crash" not in run.said()
 
 
 def test_ctrl_c_saves_and_ends_with_one_calm_line(start):
@@ -126,11 +145,57 @@ def test_ctrl_c_saves_and_ends_with_one_calm_line(start):
     assert run.log.read_text().endswith("Stopped. The same command resumes it.\n")
 
 
-def test_a_run_in_the_foreground_obeys_cancel(start):
+def test_a_run_in_the_foreground_saves_when_asked_and_obeys_cancel(project, start):
     run = start(foreground="")
+    (saved,) = project.json("lmkiln checkpoint endless")["checkpoints"]
+    assert [path.parent.name for path in run.checkpoints() - run.checkpoints_before] == [saved["key"]]
+    run.checkpoints_before, points = run.checkpoints(), run.steps_tracked()
+    run.wait_until(lambda: run.steps_tracked() > points)
+    assert not run.has_saved()
     run.cancel()
     run.ends_as("CANCELLED", "KILLED")
     assert run.has_saved()
+    assert "Crash" not in run.said()
+
+
+@pytest.mark.long
+def test_the_buttons_pause_resume_and_cancel_a_run_in_the_foreground(project, prefect, start):
+    run = start(foreground="")
+    with browser_page() as page:
+
+        def press(action):
+            page.goto(str(prefect.base_url.join(f"/runs/flow-run/{run.id}")))
+            page.get_by_role("button", name="Open menu").first.click()
+            page.get_by_role("menuitem", name=action).click()
+            with page.expect_response(lambda reply: reply.url.endswith(("set_state", "resume"))):
+                page.get_by_role("button", name=action if action == "Resume" else f"{action} Flow Run").click()
+            page.goto("about:blank")
+
+        press("Pause")
+        run.wait_until(run.is_paused_and_saved)
+        press("Resume")
+        run.goes_on()
+        press("Cancel")
+    run.ends_as("CANCELLED", "KILLED")
+    assert run.has_saved()
+    assert "Crash" not in run.said()
+
+
+@pytest.mark.long
+def test_the_worker_resumes_a_run_when_its_pause_runs_out_and_deleting_stops_it(project, prefect, start):
+    run = start()
+    # As the UI sends it.
+    details = {"pause_reschedule": True, "pause_timeout": datetime.now(UTC).isoformat()}
+    paused = {"type": "PAUSED", "name": "Suspended", "state_details": details}
+    prefect.post(f"/flow_runs/{run.id}/set_state", json={"state": paused, "force": True})
+    project.wait_for(lambda: not any(map(is_alive, run.family)))
+    assert run.has_saved()
+    run.goes_on()
+    assert "Crash" not in run.said()
+    prefect.delete(f"/flow_runs/{run.id}")
+    project.wait_for(lambda: not project.service("worker").children(), seconds=60)
+    assert run.has_saved()
+    assert "Traceback" not in (project.folder / ".lmkiln/services/worker.log").read_text().rpartition("Resuming")[2]
 
 
 def test_a_killed_flow_takes_its_training_along(start):

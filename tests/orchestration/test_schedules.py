@@ -62,7 +62,7 @@ def test_paths_mean_the_same_to_the_worker_and_a_lost_recipe_can_still_be_stoppe
 
 
 def test_a_new_schedule_runs_in_the_pool_of_the_other_deployments(file):
-    file.write_text(SHIPPED.replace("work_pool: {name: lmkiln}", "work_pool: {name: gpu}"))
+    file.write_text(SHIPPED.replace("work_pool: *pool", "work_pool: {name: gpu}"))
     lmkiln.schedule("demo", **NIGHTLY)
     assert deployments(file)[-1]["work_pool"] == {"name": "gpu"}
 

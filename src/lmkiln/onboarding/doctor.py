@@ -41,7 +41,7 @@ def check_services() -> Iterator[Finding]:
         if service["state"] == "external":
             yield _external(name, addresses.prefect_api() if name == "prefect" else service["url"])
         elif project:
-            yield from _own(name, service["state"], service["url"], service["log"])
+            yield from _own(name, service["state"], service["page"], service["log"])
     if project and (down := [name for name, service in services.items() if service["state"] == "down"]):
         yield Finding("services", "note", f"down: {', '.join(down)}; deployments and schedules need them", "lmkiln up")
     if (worker := WORKER.process) and (difference := differing_credentials(worker.environ())):

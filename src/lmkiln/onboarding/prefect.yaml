@@ -4,9 +4,13 @@ pull:
       directory: "{{ $PWD }}"
 
 definitions:
+  pool: &pool
+    name: lmkiln
+    # Keeps Prefect's lines about its own steps out of a run's log. lmkiln's lines stay.
+    job_variables: {env: {PREFECT_LOGGING_LEVEL: WARNING}}
   train: &train
     entrypoint: lmkiln.flows.train_lm.train_lm
-    work_pool: {name: lmkiln}
+    work_pool: *pool
 
 deployments:
   - <<: *train

@@ -22,6 +22,8 @@ DIED = "Its process ended without a word. If it was killed, the same command res
 class RunRecord:
     def __init__(self, run_id: str, api: str) -> None:
         self.path = _folder() / run_id
+        # A run that was resumed at once may still be saving in its earlier process.
+        wait_for_release(self.path)
         # It gets its name only once it is held.
         (unnamed := self.path.with_suffix(".new")).touch()
         self.file = hold(unnamed)
@@ -65,24 +67,30 @@ def announce_failure(run_id: UUID, reason: str) -> None:
     emit_event("lmkiln.run.failed", {"prefect.resource.id": f"prefect.flow-run.{run_id}"}, payload={"reason": reason})
 
 
-def _close(client: Any, run: Any, parent_cancelled: bool = False) -> None:
+def close_children(client: Any, run: Any, state: Any) -> None:
+    """Its tasks and subflows that are still under way."""
     from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+
+    only, under_way = {"any_": [run.id]}, {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
+    children = FlowRunFilter.model_validate({"parent_flow_run_id": only} | under_way)
+    for child in client.read_flow_runs(flow_run_filter=children):
+        close_children(client, child, state)
+        client.set_flow_run_state(child.id, state, force=True)
+    its_own, tasks = FlowRunFilter.model_validate({"id": only}), TaskRunFilter.model_validate(under_way)
+    for task in client.read_task_runs(flow_run_filter=its_own, task_run_filter=tasks):
+        client.set_task_run_state(task.id, state, force=True)
+
+
+def _close(client: Any, run: Any) -> None:
     from prefect.states import Cancelled, Crashed
 
-    cancelled = parent_cancelled or run.state_type in ("CANCELLING", "CANCELLED")
-    state: Any = Cancelled() if cancelled else Crashed(message=DIED)
-    only = {"any_": [run.id]}
-    for child in client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate({"parent_flow_run_id": only})):
-        _close(client, child, cancelled)
-    its_own = FlowRunFilter.model_validate({"id": only})
-    under_way = TaskRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING"]}}})
-    for task in client.read_task_runs(flow_run_filter=its_own, task_run_filter=under_way):
-        client.set_task_run_state(task.id, state, force=True)
+    state: Any = Cancelled() if run.state_type in ("CANCELLING", "CANCELLED") else Crashed(message=DIED)
+    close_children(client, run, state)
     if run.state and run.state.is_final():
         state = run.state
     else:
         client.set_flow_run_state(run.id, state)
-    if state.is_crashed() and not run.parent_task_run_id:
+    if state.is_crashed():
         announce_failure(run.id, state.message or DIED)
 
 

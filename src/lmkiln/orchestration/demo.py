@@ -10,7 +10,7 @@ from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, LogFilter
 
 from lmkiln.evaluation.summary_text import summary_text
-from lmkiln.orchestration.reporting import SUMMARY_ARTIFACT, SUMMARY_LOG
+from lmkiln.orchestration.reporting import JSON_ARTIFACT, SUMMARY_LOG
 from lmkiln.pipeline.coco_fallback import deployment_command
 from lmkiln.runtime.addresses import prefect_api
 from lmkiln.runtime.errors import KilnError
@@ -51,7 +51,7 @@ async def _run_deployment(name: str) -> dict[str, Any]:
             shown += await _show_new_lines(client, run.id, shown)
         if not run.state.is_completed():
             raise KilnError(f"{name} ended as {run.state.name}: {run.state.message}")
-        wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run.id]}, "key": {"any_": [SUMMARY_ARTIFACT]}})
+        wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run.id]}, "key": {"any_": [JSON_ARTIFACT]}})
         (artifact,) = await client.read_artifacts(artifact_filter=wanted)
         return json.loads(str(artifact.data).removeprefix("```json").removesuffix("```"))
 

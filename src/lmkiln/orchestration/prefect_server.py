@@ -20,6 +20,8 @@ from lmkiln.runtime.environment import home_folder, load_env_file
 from lmkiln.runtime.processes import OWNER, as_owner
 
 PREFECT = Service("prefect")
+# The deployment under which the runs of the commands and the Python calls are shown.
+FOREGROUND = "in the foreground"
 # A server for one run must start no scheduled work, and nobody will open its pages.
 FOR_ONE_RUN = {
     "PREFECT_SERVER_UI_ENABLED": "false",
@@ -31,7 +33,7 @@ FOR_ONE_RUN = {
 }
 # Seconds between the server's rounds. Most are 5 by default, and take their time from training.
 ROUNDS = {"SCHEDULER_RECENT_DEPLOYMENTS": 15} | dict.fromkeys(
-    ("PAUSE_EXPIRATIONS", "CLEANUP_RECONCILER", "CANCELLATION_CLEANUP", "LATE_RUNS", "FOREMAN"), 60
+    ("CLEANUP_RECONCILER", "CANCELLATION_CLEANUP", "LATE_RUNS", "FOREMAN"), 60
 )
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ def server_settings(api: str) -> dict[str, str]:
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         # It ends a healthy run whose slot lapsed while the server was away. We free dead runs' slots ourselves.
         "PREFECT_SERVER_SERVICES_REPOSSESSOR_ENABLED": "false",
+        # It fails a run whose pause has run out. The UI promises that such a run resumes, and we see to that.
+        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Task runs are written at once, so that none is lost when the server stops.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
@@ -102,6 +106,10 @@ def server_for_a_run() -> Iterator[Callable[[], str]]:
         finally:
             server.terminate()
             server.wait()
+
+
+def pause_has_run_out(state: Any) -> bool:
+    return bool((end := state.state_details.pause_timeout) and end < datetime.now(UTC))
 
 
 def has_server() -> bool:

@@ -9,7 +9,7 @@ import httpx
 from tzlocal import get_localzone_name
 
 from lmkiln.orchestration import prefect_yaml
-from lmkiln.orchestration.prefect_server import has_server, prefect_client
+from lmkiln.orchestration.prefect_server import FOREGROUND, has_server, prefect_client
 from lmkiln.orchestration.prefect_yaml import FLOW, next_tick, retraining_deployments
 from lmkiln.orchestration.services import apply_deployments, require_project
 from lmkiln.recipe.loading import anchor_paths, load_recipe
@@ -29,7 +29,7 @@ def timetable(project: Path | None) -> list[Entry]:
     """As the server has them. If it does not answer, as prefect.yaml has them, and with no next run."""
     if has_server():
         with suppress(httpx.HTTPError), prefect_client() as client:
-            return [_entry(each) | _runs(client, each) for each in _deployments(client)]
+            return [_entry(each) | _runs(client, each) for each in _deployments(client) if each["name"] != FOREGROUND]
     return list(map(_entry, retraining_deployments(project))) if project else []
 
 

@@ -1,6 +1,7 @@
 """Prefect's process worker, made to outlast the server, follow .env, and let its runs save before it stops."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -9,16 +10,19 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-from httpx import TransportError
+from httpx import HTTPError, TransportError
 from prefect import get_client
+from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
+from prefect.client.schemas.objects import FlowRun
 from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter
-from prefect.states import Cancelled, Crashed
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, Crashed, Scheduled
 from prefect.workers.process import ProcessWorker
 
 from lmkiln.orchestration.crash_recovery import has_record
-from lmkiln.orchestration.prefect_server import is_healthy
+from lmkiln.orchestration.prefect_server import is_healthy, pause_has_run_out
 from lmkiln.orchestration.services import POOL, SOLE_WORKER
 from lmkiln.runtime.addresses import prefect_api
 from lmkiln.runtime.environment import prefer_env_file
@@ -37,7 +41,9 @@ class _Worker(ProcessWorker, ABC):
         with suppress(KilnError):
             prefer_env_file()
         with suppress(TransportError):
-            return [] if self.stopping else await super().get_and_submit_flow_runs()
+            if not self.stopping:
+                await _resume_where_the_pause_has_run_out(self.client)
+                return await super().get_and_submit_flow_runs()
         return []
 
     async def sync_with_backend(self) -> None:
@@ -46,6 +52,8 @@ class _Worker(ProcessWorker, ABC):
 
 
 def work() -> None:
+    # It would add five lines about its own steps to each run's log.
+    logging.getLogger("prefect.flow_runs.worker").setLevel(logging.WARNING)
     # For the runs only, this process having read its settings: they wait half an hour for a server that is away.
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "10")
     with suppress(asyncio.CancelledError):
@@ -69,7 +77,9 @@ async def _work() -> None:
 
 async def _take_new_runs_at_once(worker: _Worker) -> None:
     """Asking for work each second instead would take 2% of a core from training."""
-    scheduled = EventFilter.model_validate({"event": {"name": ["prefect.flow-run.Scheduled"]}})
+    scheduled = EventFilter.model_validate(
+        {"event": {"name": ["prefect.flow-run.Scheduled", "prefect.flow-run.Resuming"]}}
+    )
     while True:
         # Whatever goes wrong here, the next question finds the run.
         with suppress(Exception):
@@ -92,12 +102,24 @@ async def _stop(worker: _Worker, working: asyncio.Task[None]) -> None:
     working.cancel()
 
 
+async def _runs_of_the_pool(client: PrefectClient, *states: str) -> list[FlowRun]:
+    return await client.read_flow_runs(
+        work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [POOL]}}),
+        flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": states}}}),
+    )
+
+
+async def _resume_where_the_pause_has_run_out(client: PrefectClient) -> None:
+    with suppress(HTTPError, ObjectNotFound):
+        for run in await _runs_of_the_pool(client, "PAUSED"):
+            if run.state and run.state.state_details.pause_reschedule and pause_has_run_out(run.state):
+                await client.set_flow_run_state(run.id, Scheduled(name="Resuming"), force=True)
+
+
 async def _close_runs_never_started() -> None:
     """The worker before this one took them, and died with them before they had a record. They hold their slots."""
-    pool = WorkPoolFilter.model_validate({"name": {"any_": [POOL]}})
-    taken = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     async with get_client() as client:
-        for run in await client.read_flow_runs(work_pool_filter=pool, flow_run_filter=taken):
+        for run in await _runs_of_the_pool(client, "PENDING", "RUNNING", "CANCELLING"):
             if not has_record(str(run.id)):
                 ended = Cancelled if run.state_type == "CANCELLING" else Crashed
                 await client.set_flow_run_state(run.id, ended(message="Its worker ended before it began."))
