@@ -18,6 +18,7 @@ from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.encoder import Encoder
 
 MARKER = "LmkilnMessage"
+ESCAPES = {"\n": r"\n", '"': r"\x22", "\\": r"\\"}
 # A model that does not chat begins anew with each message.
 LAST_PROMPT = (
     '{{ $prompt := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $prompt = .Content }}{{ end }}{{ end }}'
@@ -64,7 +65,7 @@ def _text(wording: str) -> str:
     """Braces would start an action and quotes end the template. Ollama drops what is not printable."""
     if "{" not in wording and '"' not in wording and wording.replace("\n", "").isprintable():
         return wording
-    escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in wording)
+    escaped = (ESCAPES.get(each, each if each.isprintable() else f"\\U{ord(each):08x}") for each in wording)
     return '{{ "' + "".join(escaped) + '" }}'
 
 
@@ -96,9 +97,9 @@ def _text_template(prompt_format: PromptFormat, encoder: Encoder, opening: str) 
     head = _text(_beginning(before, encoder, opening) if parts or adds_start else encoder.end_token)
     usage = [f"The prompt takes the place of {{{free[0].name}}}." if free else "The prompt begins the text."]
     if chosen := [part.name for part in parts if isinstance(part, Placeholder) and part.name in levels]:
-        usage += [f"The levels of {name} are {', '.join(levels[name])}. Below is the last." for name in chosen]
+        usage += [f"{name} is set to the last of its levels: {', '.join(levels[name])}." for name in chosen]
     if chosen and not set(map(Placeholder, chosen)) & set(parts[at:]):
-        usage.append(f"For others, give this with your levels as the system message: {before!r}")
+        usage.append(f"For other levels, put them in this, and send it as the system message: {before!r}")
         head = "{{ if .System }}" + opening + "{{ .System }}{{ else }}" + head + "{{ end }}"
     prompt = "{{ if $prompt }}" + space + "{{ $prompt }}{{ end }}"
     return Template(LAST_PROMPT + head + prompt + _text(after.rstrip(" ")), adds_start, usage)
