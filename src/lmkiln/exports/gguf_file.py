@@ -201,13 +201,14 @@ def _write_tensors(
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Writing GGUF", len(tensors), "tensors") as work:
+    weights = {name: math.prod(tensor.stored_shape) for name, tensor in tensors.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Writing GGUF", sum(weights.values()), "weights") as work:
         for name, tensor in tensors.items():
             try:
                 writer.write_tensor_data(_encoded(tensor.read(), types[name], pool))
             except FloatingPointError:
                 raise NotConvertible(f"{name} has values too large for {wanted.name.lower()}. Use bf16.") from None
-            work.advance()
+            work.advance(weights[name])
     for values in computed.values():
         writer.write_tensor_data(values)
 
