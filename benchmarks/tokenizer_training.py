@@ -26,7 +26,7 @@ spec = load_recipe([], {"name": "large", "data.source": sys.argv[1], "tokenizer.
 inputs = download.run(spec)
 documents = preprocess.run(inputs, spec)
 if sys.argv[3] == "train":
-    train_tokenizer.run(documents, inputs, spec)
+    train_tokenizer.run({"": documents}, inputs, spec)
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 

@@ -6,12 +6,10 @@ from prefect import flow
 
 from lmkiln.orchestration.reporting import Overrides, is_foreground, reported, run_name, shown_in_prefect
 from lmkiln.pipeline.coco_fallback import SHORT_RUN, deployment_command, lmkiln_command, offering_other_data
-from lmkiln.pipeline.graph import check_recipe, lend_ranks, prepare, train_model
-from lmkiln.pipeline.retraining import warn_if_held
-from lmkiln.pipeline.summary import Summary, summarize_data, summarize_model
+from lmkiln.pipeline.summary import Summary
+from lmkiln.pipeline.train_run import train_recipe
 from lmkiln.recipe.loading import load_recipe
 from lmkiln.tasks.stage_task import flow_context
-from lmkiln.training.hosts import first_host
 
 
 @flow(name="train-lm", flow_run_name=run_name, persist_result=False)
@@ -25,12 +23,5 @@ def train_lm(recipe: str | list[str], overrides: Overrides = None) -> Summary:
     """
     spec, context = load_recipe(recipe, overrides), flow_context()
     command = partial(lmkiln_command, ["train", "coco"]) if is_foreground() else deployment_command
-    with first_host(spec.train) as is_first, offering_other_data(spec, command, SHORT_RUN):
-        if not is_first:
-            lend_ranks(context, spec, data := prepare(context, spec))
-            return shown_in_prefect(summarize_data(spec.name, context.stages, data))
-        check_recipe(spec)
-        data = prepare(context, spec)
-        warn_if_held(spec, data)
-        trained = train_model(context, spec, data)
-    return shown_in_prefect(summarize_data(spec.name, context.stages, data) | summarize_model(trained))
+    with offering_other_data(spec, command, SHORT_RUN):
+        return shown_in_prefect(train_recipe(context, spec))

@@ -36,14 +36,14 @@ class FlowRun:
         # Prefect draws an edge for each argument that another task returned. It need not look inside them.
         return result_of(run(*map(opaque, inputs), return_state=True))
 
-    def run_trial(self, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
+    def run_subflow(self, kind: str, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
         # The name is a function, since Prefect reads a text as a template.
-        @flow(name="sweep-trial", flow_run_name=lambda: plain_name(label), persist_result=False)
+        @flow(name=kind, flow_run_name=lambda: plain_name(label), persist_result=False)
         @reported
-        def trial(settings: dict[str, Any]) -> Any:
+        def subflow(settings: dict[str, Any]) -> Any:
             return call()
 
-        return result_of(trial(settings, return_state=True))
+        return result_of(subflow(settings, return_state=True))
 
     def origin_tags(self) -> dict[str, str]:
         from lmkiln.tracking.description import FLOW_RUN_TAG

@@ -21,7 +21,7 @@ def build(tmp_path):
         spec = load_recipe([], {"name": "test", "data.source": str(source), **settings})
         inputs = download.run(spec)
         read = preprocess.run(inputs, spec)
-        return read, train_tokenizer.run(read, inputs, spec)
+        return read, train_tokenizer.run({"": read}, inputs, spec)
 
     return run
 

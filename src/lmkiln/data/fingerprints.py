@@ -5,9 +5,10 @@ So it is found again alone, as lines of a larger file, and with other line break
 under a ceiling, which is a fair sample.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from pathlib import Path
 from typing import Self
 
@@ -105,6 +106,10 @@ class Fingerprint:
             )
             shares = np.fmax(shares, covered * matched / np.where(sampled, sampled, np.nan))
         return shares
+
+
+def union(fingerprints: Iterable[Fingerprint]) -> Fingerprint:
+    return reduce(or_, fingerprints, Fingerprint())
 
 
 def fingerprint_documents(documents: Documents, columns: Sequence[str]) -> dict[SplitName, Fingerprint]:

@@ -16,7 +16,7 @@ from lmkiln.data.batching import MOST_KEPT, Examples, TrainingSet, shuffled
 from lmkiln.data.counts import sum_counts
 from lmkiln.data.split_rule import SPLITS, SplitName
 from lmkiln.data.templates import load_prompt_format
-from lmkiln.data.tokens import TokenFiles, Tokens
+from lmkiln.data.tokens import TokenFiles, Tokens, open_tokens
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Composite
 from lmkiln.store.stage import stage
@@ -180,3 +180,7 @@ class MixedSet(TrainingSet):
 
 def training_set(tokens: Tokens, context_length: int) -> TrainingSet:
     return (MixedSet if isinstance(tokens, MixedTokens) else TrainingSet)(tokens, context_length)
+
+
+def open_split(tokens: TokenFiles, split_name: SplitName) -> Tokens:
+    return (MixedTokens if tokens.shares else open_tokens)(tokens, split_name)

@@ -3,10 +3,11 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from pydantic import BaseModel
 
 from lmkiln.data.arrays import as_numpy
 from lmkiln.data.fingerprints import Fingerprint
@@ -53,14 +54,42 @@ class DataRecord:
         return value_checksum([*facts, self.sample.to_pydict()])
 
 
+class BaseRun(BaseModel):
+    """A training that started from the base."""
+
+    plan: dict[str, Any]
+    text_bytes: int
+    step_tokens: float
+    passes: dict[str, float]
+    """How often it saw each part."""
+
+
+# By the part's name, which is that of its folder. The one part of a single source has no name.
+Records = dict[str, DataRecord]
+
+
 @stage("data-record", RECORD_FORMAT)
-def stored_record(record: DataRecord, *, out: Path) -> Counts:
-    record.trained.save(out / "train.npz")
-    record.held_out.save(out / "holdout.npz")
-    write_rows(record.sample, out / SAMPLE_FILE)
-    facts = {"format": RECORD_FORMAT, "text_bytes": record.text_bytes, "files": record.files, "recipe": record.recipe}
-    (out / RECORD_FILE).write_text(json.dumps(facts))
+def stored_records(records: Records, *, out: Path) -> Counts:
+    for name, record in records.items():
+        (folder := out / name).mkdir(exist_ok=True)
+        record.trained.save(folder / "train.npz")
+        record.held_out.save(folder / "holdout.npz")
+        write_rows(record.sample, folder / SAMPLE_FILE)
+        facts = {"text_bytes": record.text_bytes, "files": record.files, "recipe": record.recipe}
+        (folder / RECORD_FILE).write_text(json.dumps({"format": RECORD_FORMAT, **facts}))
     return {}
+
+
+def read_records(folder: Path) -> Records:
+    return {_part_of(path, folder): DataRecord.read(path.parent) for path in sorted(folder.rglob(RECORD_FILE))}
+
+
+def read_baselines(folder: Path) -> "list[Baseline]":
+    return [Baseline.read(path, _part_of(path, folder)) for path in sorted(folder.rglob("*.arrow"))]
+
+
+def _part_of(path: Path, folder: Path) -> str:
+    return path.parent.relative_to(folder).name
 
 
 @dataclass(frozen=True)
@@ -70,22 +99,24 @@ class Baseline:
     version: int
     rows: pa.RecordBatch
     bits: np.ndarray
+    part: str = ""
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, part: str) -> Self:
         rows = read_rows(path)
-        return cls(int(path.stem), rows.drop_columns(["bits"]), as_numpy(rows["bits"]))
+        return cls(int(path.stem), rows.drop_columns(["bits"]), as_numpy(rows["bits"]), part)
 
     def only(self, chosen: np.ndarray) -> Self:
-        return type(self)(self.version, self.rows.filter(chosen), self.bits[chosen])
+        return type(self)(self.version, self.rows.filter(chosen), self.bits[chosen], self.part)
 
     @property
     def checksum(self) -> str:
-        return value_checksum([self.version, self.rows.to_pydict(), self.bits.tolist()])
+        return value_checksum([self.version, self.rows.to_pydict(), self.bits.tolist(), self.part])
 
 
 @stage("baselines", RECORD_FORMAT)
 def stored_baselines(baselines: list[Baseline], *, out: Path) -> Counts:
     for each in baselines:
-        write_rows(each.rows.append_column("bits", pa.array(each.bits)), out / f"{each.version}.arrow")
+        (out / each.part).mkdir(exist_ok=True)
+        write_rows(each.rows.append_column("bits", pa.array(each.bits)), out / each.part / f"{each.version}.arrow")
     return {}

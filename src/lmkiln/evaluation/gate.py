@@ -49,6 +49,16 @@ class Finding:
     reason: str
     baselines: Sequence[Baseline] = ()
     """Those that the candidate has not beaten, and that its successors must keep up with."""
+    is_close: bool = False
+    """It does not win, but nothing speaks against it."""
+    excess: float = 0.0
+    """By what share it is worse on today's holdout, unless it wins on the new text."""
+    waits: bool = False
+    """For a person's word."""
+
+    @property
+    def loses(self) -> bool:
+        return not (self.wins or self.is_close)
 
 
 class Evidence(NamedTuple):
@@ -97,9 +107,10 @@ def hold_against(candidate: Entrant, champion: Entrant, corpus: Corpus, toleranc
     kept = zip([Baseline(champion.version, own, theirs[2]), *earlier], on_kept, strict=True)
     unbeaten = sorted(((each, on) for each, on in kept if on and on.excess > 0), key=lambda pair: -pair[1].excess)
     finding = _decide(champion.version, on_whole, on_new, unbeaten[:1], tolerance)
+    if not finding.loses and same_recipe:
+        finding = replace(finding, baselines=[each for each, _ in unbeaten[:MOST_BASELINES]])
     if finding.wins:
-        baselines = [each for each, _ in unbeaten[:MOST_BASELINES]] if same_recipe else []
-        return replace(finding, baselines=baselines)
+        return finding
     return replace(finding, reason=f"{finding.reason} {_changes(corpus, champion.record)}".strip())
 
 
@@ -122,10 +133,11 @@ def _decide(
             loss = f"by {scores.excess:.1%}, where gate.tolerance allows {tolerance:.1%}"
             return Finding(False, f"Worse than version {baseline.version} on its own held-out text {loss}: {scores}.")
     if whole.high < 0:
-        return Finding(True, f"Better than version {version}: {whole}.")
+        return Finding(True, f"Better than version {version}: {whole}.", excess=whole.excess)
     if new and new.high < 0 and whole.excess <= tolerance:
         return Finding(True, f"Better than version {version} on the new text: {new}. On all text: {whole.excess:+.1%}.")
-    return Finding(False, f"{'Worse' if whole.low > 0 else 'Not clearly better'} than version {version}: {whole}.")
+    reason = f"{'Worse' if whole.low > 0 else 'Not clearly better'} than version {version}: {whole}."
+    return Finding(False, reason, is_close=whole.excess <= tolerance, excess=whole.excess)
 
 
 def _todays_text(candidate: DataRecord, screening: Screening) -> list[pa.RecordBatch | None]:

@@ -70,7 +70,7 @@ def hold_against_champion(
     for where, each in (("", whole), (" on the new rows", new)):
         if each and each.is_clear_gain(evidence.confidence):
             return Finding(True, f"Better than {rival}{where}: {each}.")
-    return Finding(False, f"Not clearly better than {rival}: {whole}.")
+    return Finding(False, f"Not clearly better than {rival}: {whole}.", is_close=True)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,23 @@ def score_line(metrics: dict[str, Any]) -> str:
     return f"Held-out preference accuracy {accuracy:.1%}, margin {margin:.2f} nats. On the good answers: {scores}"
 
 
+def breakdown_lines(metrics: dict[str, Any]) -> list[str]:
+    """A line for each part of a mix, and for each task."""
+    lines = []
+    for name, part in metrics.get("sources", {}).items():
+        base = f", its base {part['base_bits_per_byte']:.4f}" if part.get("base_bits_per_byte") else ""
+        tokens = f"; {part['trained_tokens']:,.0f} tokens trained on" if "trained_tokens" in part else ""
+        lines.append(f"Part {name}: {part['holdout_bits_per_byte']:.4f} bits per byte{base}{tokens}")
+    for name, score in metrics.get("tasks", {}).items():
+        rivals = {"its base": metrics.get("base_tasks", {}), "the champion": metrics.get("champion_tasks", {})}
+        lines.append(
+            ", ".join(
+                [f"Task {name}: {score:.4g}", *(f"{who} {of[name]:.4g}" for who, of in rivals.items() if name in of)]
+            )
+        )
+    return lines
+
+
 def sample_lines(sample: dict[str, Any], most: int) -> list[str]:
     """For a screen: a chat's last turns, or any other sample as one. Each may still hold line ends."""
     if "messages" not in sample:
@@ -82,13 +99,14 @@ def summary_text(summary: Summary) -> str:
         f"MLflow: {summary['mlflow_url']}",
         *([f"Hub:    {sent['url']}"] if (sent := summary["published"]) else []),
     ]
-    if summary["outcome"] in ("unchanged", "held"):
+    if "metrics" not in summary:
         return "\n".join([verdict_line(summary), *links])
     metrics, shown = summary["metrics"], evenly_spread(summary["samples"], SAMPLES_SHOWN)
     lines = [
         "Samples:",
         *(line for sample in shown for line in _on_screen(sample)),
         score_line(metrics),
+        *breakdown_lines(metrics),
         *(condition_line(name, scores) for name, scores in summary["conditions"].items()),
         verdict_line(summary),
         f"Model:  {summary['model_dir']}",
@@ -104,7 +122,7 @@ def verdict_line(summary: Summary) -> str:
     standing = f" The champion is version {champion}." if champion else ""
     if outcome == "unchanged":
         return f"Unchanged: this data and this recipe were judged as version {summary['model_version']}.{standing}"
-    if outcome == "held":
+    if outcome == "held" and "metrics" not in summary:
         return printable(f"Held: {summary['verdict']}{standing} If that is meant, run `lmkiln train` once.")
     is_as_judged = summary["promoted"] == (outcome == "promoted")
     verdict = printable(summary["verdict"])

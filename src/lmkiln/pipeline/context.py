@@ -47,7 +47,7 @@ class Orchestrator(Protocol):
     """The system in which a run takes place, and in which people watch it."""
 
     def run_task(self, name: str, call: Callable[[], R], inputs: tuple[Any, ...]) -> R: ...
-    def run_trial(self, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any: ...
+    def run_subflow(self, kind: str, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any: ...
     def origin_tags(self) -> dict[str, str]: ...
     def show_link(self, mlflow_url: str) -> None: ...
     def show_data_report(self, markdown: str) -> None: ...
@@ -59,6 +59,12 @@ class Unbuilt:
 
     def __getattr__(self, name: str) -> "Unbuilt":
         return self
+
+    def __call__(self, *_: Any) -> "Unbuilt":
+        return self
+
+    __getitem__ = __call__
+    __iter__ = None
 
 
 @dataclass(frozen=True)
@@ -81,24 +87,39 @@ class Context:
         def logged() -> R:
             started, result = time.monotonic(), call()
             status, seconds = "cached" if result.cached else "built", time.monotonic() - started
-            self.stages[step.name] = {"status": status, "seconds": round(seconds, 3)}
+            # A step runs once for each part of a mix.
+            before = self.stages.get(step.name, {"status": status, "seconds": 0})
+            overall = status if before["status"] == "cached" else "built"
+            self.stages[step.name] = {"status": overall, "seconds": round(before["seconds"] + seconds, 3)}
             log.info("%-15s %-6s %6.1f s  %s", step.name, status, seconds, step.describe(result))
             return result
 
-        return self.orchestrator.run_task(step.name, logged, args)
+        return self.orchestrator.run_task(step.name, logged, _flat(args))
+
+    def run_subflow(self, kind: str, label: str, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
+        return self.orchestrator.run_subflow(kind, label, settings, call) if self.orchestrator else call()
 
     def _look_up(self, step: Step[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(argument, Unbuilt) for argument in (*args, *kwargs.values())):
-            self.stages[step.name] = {"status": "may run", "reason": "follows a stage that would run"}
+        if any(isinstance(argument, Unbuilt) for argument in _flat((*args, *kwargs.values()))):
+            self._expect(step.name, "may run", "follows a stage that would run")
             return Unbuilt()
         try:
             with dry_running():
                 result = step.look_up(*args, **kwargs)
         except WouldBuild as miss:
-            self.stages[step.name] = {"status": "would run", "reason": str(miss)}
+            self._expect(step.name, "would run", str(miss))
             return Unbuilt()
-        self.stages[step.name] = {"status": "cached", "reason": ""}
+        self._expect(step.name, "cached", "")
         return result
+
+    def _expect(self, name: str, status: str, reason: str) -> None:
+        if self.stages.get(name, {"status": "cached"})["status"] == "cached":
+            self.stages[name] = {"status": status, "reason": reason}
+
+
+def _flat(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With the results for a mix's parts one by one."""
+    return tuple(item for each in arguments for item in (each.values() if isinstance(each, dict) else [each]))
 
 
 def _with_room(call: Callable[[], R]) -> R:

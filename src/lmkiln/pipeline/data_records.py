@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lmkiln.data.documents import Documents
-from lmkiln.data.fingerprints import Fingerprint
+from lmkiln.data.fingerprints import Fingerprint, union
 from lmkiln.data.holdout import HeldOut, plain_rows
 from lmkiln.data.rereading import Corpus
 from lmkiln.data.templates import PROMPT_FORMAT_FILE, load_prompt_format
 from lmkiln.evaluation.comparison import NotComparable
-from lmkiln.evaluation.data_record import DataRecord
+from lmkiln.evaluation.data_record import DataRecord, Records
 from lmkiln.models.files import fetch_model
 from lmkiln.pipeline.preparation import Inputs
 from lmkiln.recipe.prompt import Prompt
@@ -39,23 +39,25 @@ def trained_on(model: Repo, today: Corpus) -> Fingerprint:
 
     with connection() as client:
         version = version_with_weights(client, fetch_model(model))
-        return record_for(client, version, today).trained if version else Fingerprint()
+        return (
+            union(each.trained for each in records_for(client, version, today).values()) if version else Fingerprint()
+        )
 
 
-def record_for(client: "MlflowClient", version: "ModelVersion", today: Corpus) -> DataRecord:
-    from lmkiln.tracking.lineage import add_record, record_of
+def records_for(client: "MlflowClient", version: "ModelVersion", today: Corpus) -> Records:
+    from lmkiln.tracking.lineage import add_records, records_of
 
-    if record := record_of(client, version):
-        return record
+    if records := records_of(client, version):
+        return records
     run = client.get_run(version.run_id)
     is_todays = run.data.tags.get("checksum.data") == today.sources[0].checksum
     held_out = _stored_holdout(run) or (today.held_out if is_todays else None)
     if held_out and (sample := held_out.sample(held_out.fingerprints["train"])):
         then = replace(today, held_out=held_out, sources=today.sources if is_todays else ())
-        add_record(client, version, record := DataRecord.of(then, sample, Fingerprint(), None))
-        return record
+        add_records(client, version, records := {"": DataRecord.of(then, sample, Fingerprint(), None)})
+        return records
     log.warning("The data of version %s is gone, so all of today's counts as new to it.", version.version)
-    return _stand_in(client, version, run, today)
+    return {"": _stand_in(client, version, run, today)}
 
 
 def _stored_holdout(run: "Run") -> HeldOut | None:

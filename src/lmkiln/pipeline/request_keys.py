@@ -32,7 +32,7 @@ def request_tag(spec: Recipe, inputs: Inputs) -> str:
     ]
     parts = [
         _settings(spec, inputs, with_defaults=True),
-        fingerprint([inputs.data, inputs.holdout, spec.sampling]),
+        fingerprint([inputs.parts, spec.sampling, inputs.tasks]),
         [each.version for each in stages],
         gate_request(spec),
     ]
@@ -52,26 +52,32 @@ def recipe_request(spec: Recipe, inputs: Inputs) -> str:
 def gate_request(spec: Recipe) -> str:
     from lmkiln.evaluation.gate import GATE_VERSION
 
-    return f"version {GATE_VERSION}, tolerance {spec.gate.tolerance}"
+    return f"version {GATE_VERSION}, {spec.gate.model_dump_json()}"
 
 
 def _settings(spec: Recipe, inputs: Inputs, with_defaults: bool) -> list[Any]:
-    places = dict.fromkeys([*Origin.model_fields, *ClusterSettings.model_fields, "clean"], True)
+    places = dict.fromkeys([*Origin.model_fields, *ClusterSettings.model_fields, "clean", "map"], True)
     left_out: Any = {
-        **dict.fromkeys(["name", "sampling", "gate", "export", "publish"], True),
-        "data": places | {"holdout": {"source", "split"}},
+        **dict.fromkeys(["name", "sampling", "evaluate", "gate", "export", "publish"], True),
+        "data": places | {"holdout": {"source", "split"}, "mix": True},
         "tokenizer": {"source", "revision"},
         "model": set(Base.model_fields),
         "train": set(Execution.model_fields),
         "retrain": set(Retention.model_fields),
     }
-    settings = spec.model_dump(mode="json", exclude_defaults=not with_defaults, exclude=left_out)
-    # A section that holds only what is left out counts as none.
-    stated = {
-        name: {key: value for key, value in (part or {}).items() if value != {}} for name, part in settings.items()
-    }
-    found = fingerprint([resolve_cleaning(spec.data), inputs.tokenizer, inputs.model])
-    return [{name: part for name, part in stated.items() if part}, found]
+    parts = []
+    for name, part in spec.parts.items():
+        settings = part.model_dump(mode="json", exclude_defaults=not with_defaults, exclude=left_out)
+        # A section that holds only what is left out counts as none.
+        stated = {
+            title: {key: value for key, value in (keys or {}).items() if value != {}}
+            for title, keys in settings.items()
+        }
+        sections = {title: keys for title, keys in stated.items() if keys}
+        parts.append([name, spec.shares[name], sections, fingerprint(resolve_cleaning(part.data))])
+    # The questions are kept out of the text.
+    questions = [value_checksum(task.exam.questions) for task in inputs.tasks.values() if task.exam.questions]
+    return [parts, questions, fingerprint([inputs.tokenizer, inputs.model])]
 
 
 def tokenizer_request(spec: Recipe, inputs: Inputs) -> str:

@@ -12,13 +12,14 @@ from lmkiln.data.holdout import HeldOut
 from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.evaluation.screening import Screening
 from lmkiln.pipeline.context import Context
-from lmkiln.pipeline.data_records import corpus_with, record_for
+from lmkiln.pipeline.data_records import corpus_with, records_for
+from lmkiln.pipeline.evaluation import needs_reference
 from lmkiln.pipeline.exporting import export
-from lmkiln.pipeline.graph import Prepared, check_recipe, prepare_from, publish, train_model
-from lmkiln.pipeline.preparation import Inputs, download
+from lmkiln.pipeline.graph import check_recipe, prepare_from, publish, train_model
+from lmkiln.pipeline.parents import run_parent
+from lmkiln.pipeline.preparation import Inputs, Prepared, PreparedPart, download
 from lmkiln.pipeline.request_keys import request_tag, standing_tag
 from lmkiln.pipeline.summary import Summary, all_stages, summarize_data, summarize_model
-from lmkiln.pipeline.training import needs_reference
 from lmkiln.pipeline.warm_start import find_warm_start
 from lmkiln.recipe.schema import Recipe, check_retraining
 from lmkiln.runtime.errors import KilnError
@@ -26,7 +27,16 @@ from lmkiln.store.pruning import Ledger
 from lmkiln.tracking.claims import close_abandoned_runs
 from lmkiln.tracking.client import connection, find_experiment, run_link
 from lmkiln.tracking.promotion import OVERRIDE_TAG, ROLLED_BACK_TO, VERDICT_TAG, prune_versions
-from lmkiln.tracking.registry import STAGE_OF, WEIGHTS_TAG, champion_of, model_folder, restore_if_lost, stored_copy
+from lmkiln.tracking.registry import (
+    STAGE_OF,
+    WEIGHTS_TAG,
+    MlflowClient,
+    ModelVersion,
+    champion_of,
+    model_folder,
+    restore_if_lost,
+    stored_copy,
+)
 from lmkiln.tracking.results import VERSION_TAG
 
 log = logging.getLogger(__name__)
@@ -53,6 +63,7 @@ def retrain(context: Context, spec: Recipe) -> Summary:
     check_retraining(spec)
     check_recipe(spec)
     close_abandoned_runs()
+    run_parent(context, spec, retrain)
     with (ledger := Ledger(spec.name)).noting():
         return _retrain(context, spec, ledger) | {"pruned": _prune_registry(spec)}
 
@@ -64,13 +75,13 @@ def _retrain(context: Context, spec: Recipe, ledger: Ledger) -> Summary:
             context.run(export, None, spec)
         sent = context.run(publish, inputs, spec).summary() if spec.publish.repo and unchanged.champion else None
         return {"name": spec.name, "stages": all_stages(context.stages), **unchanged.summary(), "published": sent}
-    data = prepare_from(context, spec, inputs, find_warm_start(spec, inputs))
+    data = prepare_from(context, spec, inputs, warm := find_warm_start(spec, inputs))
     if held := screen(spec, data):
         if context.orchestrator and held.champion:
             context.orchestrator.announce(spec.name, held.outcome, held.champion, held.verdict, held.link)
         return summarize_data(spec.name, context.stages, data) | held.summary()
     with _pruning_store(ledger):
-        trained = train_model(context, spec, data)
+        trained = train_model(context, spec, data, warm)
     return summarize_data(spec.name, context.stages, data) | summarize_model(trained)
 
 
@@ -102,15 +113,27 @@ def screen(spec: Recipe, data: Prepared) -> Stop | None:
         # What a run has looked up is not pruned, so the champion can be restored.
         for part in STAGE_OF:
             stored_copy(champion, part)
-        corpus = corpus_with(HeldOut(data.documents, spec.prompt), data.inputs, spec)
-        model, record = ScoredModel.exported(model_folder(client, champion)), record_for(client, champion, corpus)
-        screening = Screening(corpus, record)
-        reason = screening.reason_to_hold(model, spec.train.device)
-        if not reason and data.inputs.model and needs_reference(data.tokens, spec):
-            base = ScoredModel.base(data.inputs.model, data.tokenizer, data.tokens, model.context_length)
-            reason = screening.reversed_preferences(model, base, spec.train.device)
+        model = ScoredModel.exported(model_folder(client, champion))
+        reason = next(
+            filter(None, (_reason_to_hold(client, champion, model, data, each) for each in data.parts.values())), ""
+        )
         link = run_link(client.get_run(champion.run_id)) if reason else ""
     return Stop("held", reason, None, link, int(champion.version)) if reason else None
+
+
+def _reason_to_hold(
+    client: MlflowClient, champion: ModelVersion, model: ScoredModel, data: Prepared, part: PreparedPart
+) -> str:
+    corpus, spec = corpus_with(HeldOut(part.documents, part.spec.prompt), part.inputs, part.spec), part.spec
+    # A part that the champion never had is a person's change to the recipe.
+    if not (record := records_for(client, champion, corpus).get(part.name)):
+        return ""
+    screening = Screening(corpus, record)
+    reason = screening.reason_to_hold(model, spec.train.device)
+    if not reason and data.inputs.model and needs_reference(data.tokens, spec):
+        base = ScoredModel.base(data.inputs.model, data.tokenizer, data.tokens, model.context_length)
+        reason = screening.reversed_preferences(model, base, spec.train.device)
+    return f"In the part {part.name}: {reason}" if reason and part.name else reason or ""
 
 
 def warn_if_held(spec: Recipe, data: Prepared) -> None:

@@ -4,14 +4,19 @@ from typing import Any
 
 from lmkiln.evaluation.stage import read_samples
 from lmkiln.pipeline.context import Stages
-from lmkiln.pipeline.graph import Prepared, Trained
+from lmkiln.pipeline.graph import Trained
+from lmkiln.pipeline.preparation import Prepared
 
 Summary = dict[str, Any]
 STAGES = (
     "download",
     "preprocess",
+    "exclude",
     "train-tokenizer",
     "tokenize",
+    "mix",
+    "replay",
+    "tasks",
     "reference",
     "train",
     "evaluate",
@@ -19,6 +24,8 @@ STAGES = (
     "export",
     "publish",
 )
+
+ONLY_SOME_HAVE = ("exclude", "mix", "replay", "tasks", "reference", "export")
 
 
 def summarize_data(name: str, stages: Stages, data: Prepared) -> Summary:
@@ -46,6 +53,8 @@ def summarize_model(trained: Trained) -> Summary:
         "metrics": {"preference_accuracy": None}
         | evaluated.metrics
         | {"base_bits_per_byte": evaluated.base_bits_per_byte}
+        | evaluated.breakdown(weights)
+        | {"champion_tasks": registered.champion_tasks, "trained_tokens": sum(map(weights.tokens_of, evaluated.parts))}
         | weights.metrics,
         "conditions": evaluated.evaluation.conditions,
         "plan": weights.plan,
@@ -54,6 +63,5 @@ def summarize_model(trained: Trained) -> Summary:
 
 
 def all_stages(stages: Stages) -> Stages:
-    """Only some recipes have a reference or an export."""
-    names = [stage for stage in STAGES if stage not in ("reference", "export") or stage in stages]
+    names = [stage for stage in STAGES if stage not in ONLY_SOME_HAVE or stage in stages]
     return {stage: stages.get(stage, {"status": "skipped", "seconds": 0}) for stage in names}

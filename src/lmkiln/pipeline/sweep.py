@@ -9,9 +9,12 @@ from lmkiln.evaluation.preference_gate import has_collapsed
 from lmkiln.models.checking import check_architecture
 from lmkiln.pipeline.context import Context, Stages
 from lmkiln.pipeline.exporting import check_exporting
-from lmkiln.pipeline.graph import Candidate, Prepared, deliver, prepare, train_candidate
+from lmkiln.pipeline.graph import Candidate, deliver, prepare, train_candidate
+from lmkiln.pipeline.parents import run_parent
+from lmkiln.pipeline.preparation import Prepared
 from lmkiln.pipeline.publishing import check_publishing
 from lmkiln.pipeline.summary import Summary, summarize_data, summarize_model
+from lmkiln.pipeline.train_run import train_recipe
 from lmkiln.pipeline.training import origin_tags
 from lmkiln.recipe.grid import Trial
 from lmkiln.recipe.model import Shape
@@ -40,6 +43,8 @@ def run_sweep(context: Context, trials: list[Trial], grid: dict[str, list[Any]])
         check_exporting(trial.spec)
     name = trials[0].spec.name
     check_publishing(trials[0].spec.publish)
+    for spec in {trial.spec.model.pretrained: trial.spec for trial in trials}.values():
+        run_parent(context, spec, train_recipe)
     prepared = list(zip(trials, _prepare(context, trials), strict=True))
     key = value_checksum([(trial.spec.model_dump_json(), data.tokens.checksum) for trial, data in prepared])[:32]
     with sweep_run(name, key, redacted_values(grid), origin_tags(context)) as parent:
@@ -77,16 +82,16 @@ def _attempt(context: Context, trial: Trial, data: Prepared, parent: Run) -> Att
     row = {"rank": None, "label": trial.label, "values": values, "error": None}
     row |= dict.fromkeys([*SCORES, "train_seconds", "mlflow_run_id", "mlflow_url"])
     try:
-        candidate = context.orchestrator.run_trial(trial.label, values, call) if context.orchestrator else call()
+        candidate = context.run_subflow("sweep-trial", trial.label, values, call)
     except KilnError as error:
         row["error"] = first_line(error)
         log.warning("This trial failed: %s", row["error"])
         return Attempt(trial, data, context.stages, None, row)
     result = candidate.evaluated
     row |= result.metrics | {"train_seconds": candidate.weights.train_seconds}
-    if result.learned_preferences and result.base:
-        row["collapsed"] = has_collapsed(result.evaluation.holdout_bits_per_byte, result.base.holdout_bits_per_byte)
-    row |= adopt(parent, trial.spec.name, candidate.weights.key, candidate.evaluated.evaluation.key)
+    if result.learned_preferences and result.base_bits_per_byte:
+        row["collapsed"] = has_collapsed(result.bits_per_byte, result.base_bits_per_byte)
+    row |= adopt(parent, trial.spec.name, candidate.weights.key, result.key)
     return Attempt(trial, data, context.stages, candidate, row)
 
 
@@ -94,7 +99,8 @@ def _standing(attempt: Attempt) -> tuple[Any, ...]:
     """Lower is better. With preferences, one that the gate would refuse as collapsed comes after all others."""
     row = attempt.row
     preferences = (-row.get(name, 0) for name in ("preference_accuracy", "preference_margin"))
-    return not attempt.candidate, row.get("collapsed", False), *preferences, row[SCORES[0]] or 0
+    on_task = -attempt.candidate.evaluated.tasks.get(attempt.trial.spec.gate.metric, 0) if attempt.candidate else 0
+    return not attempt.candidate, row.get("collapsed", False), on_task, *preferences, row[SCORES[0]] or 0
 
 
 def _rank(attempts: list[Attempt]) -> tuple[Attempt, Candidate, list[dict[str, Any]]]:

@@ -1,37 +1,27 @@
-"""The reference, train and evaluate steps, and the MLflow run that covers the last two."""
+"""The reference and train steps, and the MLflow run that covers training and evaluation."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
-from lmkiln.data.documents import Documents
-from lmkiln.data.fingerprints import Fingerprint
-from lmkiln.data.holdout import HeldOut, HoldoutSample, holdout_sample, sample_rows
-from lmkiln.data.rereading import Corpus
 from lmkiln.data.tokens import TokenFiles
-from lmkiln.evaluation.comparison import as_scores
-from lmkiln.evaluation.preferences import Preferences
-from lmkiln.evaluation.stage import Evaluation, evaluated, evaluated_base
-from lmkiln.evaluation.summary_text import bits_line
-from lmkiln.models.export import ExportedModel, exported_model
-from lmkiln.pipeline.context import Context, Unbuilt, step
-from lmkiln.pipeline.data_records import corpus_with, trained_on
-from lmkiln.pipeline.preparation import Inputs
+from lmkiln.pipeline.context import Context, step
+from lmkiln.pipeline.evaluation import Evaluated, needs_reference
+from lmkiln.pipeline.preparation import Inputs, Prepared
 from lmkiln.recipe.schema import Recipe
 from lmkiln.recipe.training import Execution
 from lmkiln.recipe.yaml_text import format_yaml
 from lmkiln.runtime.formatting import counted, spoken_duration
 from lmkiln.runtime.redaction import redacted_values, without_secrets
-from lmkiln.sources.repos import Repo
+from lmkiln.store.checksums import value_checksum
 from lmkiln.store.opening import open_store
 from lmkiln.store.stage import Unhashed
 from lmkiln.tokenizer.stages import TokenizerFiles
 from lmkiln.training.checkpoint_store import forget_checkpoints
 from lmkiln.training.launcher import Listener
-from lmkiln.training.objectives import NEXT_TOKEN, choose_objective
 from lmkiln.training.reference import ReferenceInputs, ReferenceScores, assist_reference, reference_scores
 from lmkiln.training.save_requests import taking_save_requests
 from lmkiln.training.stage import RuntimeOptions, TrainedWeights, TrainingInputs, assist_training
@@ -43,46 +33,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Evaluated:
-    model: ExportedModel
-    evaluation: Evaluation
-    base: Evaluation | None
-    corpus: Corpus
-    sample: HoldoutSample
-    ancestors: Fingerprint
-    """What its initial weights were trained on."""
-    tokens: TokenFiles
-    learned_preferences: bool
-
-    @property
-    def base_bits_per_byte(self) -> float | None:
-        return self.base.holdout_bits_per_byte if self.base else None
-
-    @cached_property
-    def preferences(self) -> Preferences | None:
-        if not (self.learned_preferences and self.base):
-            return None
-        return Preferences.of(sample_rows(self.sample), as_scores(self.evaluation.scores), as_scores(self.base.scores))
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return self.evaluation.metrics | (self.preferences.metrics if self.preferences else {})
-
-    @property
-    def cached(self) -> bool:
-        return self.model.cached and self.evaluation.cached
-
-
 class TrackedRun(ExitStack):
     """The MLflow run that `train` opens. It ends as the block does, so it covers the evaluation too.
 
     A finished run is a record. Weights that have one get another only if they are evaluated in another way.
     """
 
-    def __init__(self, context: Context, name: str, data_report: str) -> None:
+    def __init__(self, context: Context, name: str, data: Prepared) -> None:
         super().__init__()
-        self.context, self.name, self.data_report = context, name, data_report
+        self.context, self.name, self.data = context, name, data
         self.run: Run | None = None
 
     def finished_weights(self, key: str, describe: Callable[[], "RunDescription"]) -> TrainedWeights | None:
@@ -116,13 +75,20 @@ class TrackedRun(ExitStack):
             return
         from lmkiln.tracking.results import log_evaluation
 
-        if not self.run and (earlier := self._finished(result.evaluation.key)):
+        if not self.run and (earlier := self._finished(result.key)):
             self._show(earlier)
             return
         if not self.run:
             self.recording(lambda _: replace(weights, cached=True))
-        base = {"base_bits_per_byte": result.base.holdout_bits_per_byte} if result.base else {}
-        log_evaluation(self.name, self.run, weights, result.evaluation, result.metrics | base)
+        base = {"base_bits_per_byte": result.base_bits_per_byte}
+        log_evaluation(
+            self.name,
+            self.run,
+            weights,
+            result.evaluation,
+            result.metrics | base | result.breakdown(weights),
+            result.key,
+        )
 
     def _finished(self, evaluation: str | None = None) -> "Run | None":
         from lmkiln.tracking.client import connection
@@ -136,13 +102,6 @@ class TrackedRun(ExitStack):
 
         if self.context.orchestrator:
             self.context.orchestrator.show_link(run_link(run))
-
-
-def needs_reference(tokens: TokenFiles | Unbuilt, spec: Recipe) -> bool:
-    """Stops the run if the objective does not fit the data. Before the data is read, only the recipe can tell."""
-    if isinstance(tokens, Unbuilt):
-        return spec.train.objective not in (None, NEXT_TOKEN)
-    return choose_objective(spec.train, tokens.feedback, has_base=bool(spec.model.pretrained)) != NEXT_TOKEN
 
 
 @step("reference", lambda scores: f"the base's scores of {counted(scores.train_rows + scores.holdout_rows, 'row')}")
@@ -183,9 +142,7 @@ def train(
     tracked: TrackedRun,
 ) -> TrainedWeights:
     hashed = TrainingInputs.of(tokens, tokenizer, inputs.model, spec, reference)
-    if weights := tracked.finished_weights(
-        hashed.key, partial(_describe_run, spec, inputs, tokenizer, tokens, tracked)
-    ):
+    if weights := tracked.finished_weights(hashed.key, partial(_describe_run, spec, inputs, tracked)):
         return weights
     with taking_save_requests(spec.name, hashed.key):
         weights = tracked.recording(partial(_build, hashed, spec))
@@ -199,18 +156,22 @@ def origin_tags(context: Context) -> dict[str, str]:
     return code_tags() | (context.orchestrator.origin_tags() if context.orchestrator else {}) | context.tags
 
 
-def _describe_run(
-    spec: Recipe, inputs: Inputs, tokenizer: TokenizerFiles, tokens: TokenFiles, tracked: TrackedRun
-) -> "RunDescription":
+def _describe_run(spec: Recipe, inputs: Inputs, tracked: TrackedRun) -> "RunDescription":
     from lmkiln.tracking.review import RECIPE_FILE, REPORT_FILE
     from lmkiln.tracking.runs import DataSet, RunDescription
 
+    tokenizer, tokens = tracked.data.tokenizer, tracked.data.tokens
     recipe = redacted_values(spec.model_dump(mode="json", exclude_defaults=True))
-    by_name = {"data": inputs.data, "holdout": inputs.holdout, "pretrained": inputs.model}
-    checksums = {f"checksum.{name}": found.checksum for name, found in by_name.items() if found}
-    checksums |= {"checksum.tokenizer": tokenizer.checksum, "checksum.tokens": tokens.checksum}
-    sizes = {f"data.{name}": f"{count:,}" for name, count in (tokens.sizes | {"files": len(inputs.data.files)}).items()}
-    splits = [("training", spec.data.source, inputs.data), ("evaluation", spec.data.holdout.source, inputs.holdout)]
+    sources = {use: [getattr(each, use) for each in inputs.parts.values()] for use in ("data", "holdout")}
+    found = {use: [each.checksum for each in some if each] for use, some in sources.items()}
+    checksums = {use: some[0] if len(some) == 1 else value_checksum(some) for use, some in found.items() if some}
+    made = {"pretrained": inputs.model, "tokenizer": tokenizer, "tokens": tokens}
+    checksums |= {name: each.checksum for name, each in made.items() if each}
+    counts = tokens.sizes | {"files": sum(len(each.files) for each in sources["data"])}
+    tags = {f"checksum.{name}": each for name, each in checksums.items()} | (
+        inputs.parent.tags if inputs.parent else {}
+    )
+    tags |= {f"data.{name}": f"{count:,}" for name, count in counts.items()}
     data_sets = [
         DataSet(
             use,
@@ -218,11 +179,15 @@ def _describe_run(
             source.checksum,
             {"files": len(source.files), "bytes": source.size},
         )
-        for use, places, source in splits
+        for part, (data, holdout) in zip(spec.parts.values(), inputs.parts.values(), strict=True)
+        for use, places, source in [
+            ("training", part.data.source, data),
+            ("evaluation", part.data.holdout.source, holdout),
+        ]
         if source
     ]
-    texts = {RECIPE_FILE: format_yaml(recipe), REPORT_FILE: tracked.data_report}
-    return RunDescription(recipe, checksums | sizes | origin_tags(tracked.context), texts, data_sets)
+    texts = {RECIPE_FILE: format_yaml(recipe), REPORT_FILE: tracked.data.report}
+    return RunDescription(recipe, tags | origin_tags(tracked.context), texts, data_sets)
 
 
 @dataclass(frozen=True)
@@ -239,34 +204,3 @@ def assist(tokens: TokenFiles, tokenizer: TokenizerFiles, inputs: Inputs, spec: 
     if needs_reference(tokens, spec):
         reference = assist_reference(ReferenceInputs.of(tokens, tokenizer, inputs.model, spec), options.execution)
     return Assisted(*assist_training(TrainingInputs.of(tokens, tokenizer, inputs.model, spec, reference), options))
-
-
-def _describe_evaluation(result: Evaluated) -> str:
-    base = f", its base {result.base_bits_per_byte:.4f}" if result.base_bits_per_byte else ""
-    share = result.sample.seen_bytes / result.sample.bytes
-    seen = f"; {share:.0%} of the holdout was trained on too, and is not scored" if share >= 0.005 else ""
-    return f"held-out loss {result.evaluation.holdout_loss:.4f}, {bits_line(result.evaluation.counts)}{base}{seen}"
-
-
-@step("evaluate", _describe_evaluation)
-def evaluate(
-    weights: TrainedWeights,
-    documents: Documents,
-    tokenizer: TokenizerFiles,
-    tokens: TokenFiles,
-    inputs: Inputs,
-    start: Repo | None,
-    spec: Recipe,
-) -> Evaluated:
-    """Exports the model, then scores and samples what was exported. `start` is the model that training began with."""
-    model, device = exported_model(weights, tokenizer, tokens, spec.sampling, start), Unhashed(spec.train.device)
-    held_out = HeldOut(documents, spec.prompt, spec.data.min_unique_tokens, tokenizer)
-    corpus = corpus_with(held_out, inputs, spec)
-    ancestors = trained_on(start, corpus) if start else Fingerprint()
-    if not (sample := holdout_sample(held_out, ancestors)).rows and start:
-        log.warning("%s was trained on all of this holdout, so the score flatters.", start.name)
-        sample = holdout_sample(held_out, Fingerprint())
-    evaluation, base = evaluated(model, held_out, sample, tokens, device), None
-    if inputs.model:
-        base = evaluated_base(inputs.model, tokenizer, tokens, model.context_length, held_out, sample, device)
-    return Evaluated(model, evaluation, base, corpus, sample, ancestors, tokens, needs_reference(tokens, spec))

@@ -4,18 +4,27 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lmkiln.data.documents import Documents
 from lmkiln.data.holdout import HeldOut, holdout_sample
 from lmkiln.data.templates import FittedCondition
+from lmkiln.evaluation.data_record import BaseRun, Records
 from lmkiln.pipeline.data_records import corpus_with, trained_on
-from lmkiln.pipeline.preparation import Inputs
-from lmkiln.pipeline.request_keys import model_request, tokenizer_request
+from lmkiln.pipeline.preparation import Inputs, Prepared
+from lmkiln.pipeline.request_keys import model_request, recipe_request, tokenizer_request
 from lmkiln.recipe.prompt import Prompt
 from lmkiln.recipe.schema import Recipe
 from lmkiln.sources.repos import Repo, resolve_repo
 from lmkiln.tokenizer.stages import TokenizerFiles
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class History:
+    """What `retrain.start: auto` needs to know of the champion."""
+
+    base_run: BaseRun
+    records: Records
+    file_sizes: dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class WarmStart:
     conditions: dict[str, FittedCondition] = field(default_factory=dict)
     weights: Repo | None = None
     plan: dict[str, Any] = field(default_factory=dict)
+    history: History | None = None
 
     def pinned(self, prompt: Prompt | None) -> Prompt | None:
         """With the champion's thresholds, where a condition still cuts the same column at the same percentiles."""
@@ -39,21 +49,21 @@ class WarmStart:
         }
         return prompt.model_copy(update={"conditions": prompt.conditions | conditions})
 
-    def if_comparable(self, documents: Documents, inputs: Inputs, spec: Recipe) -> "WarmStart":
+    def if_comparable(self, data: Prepared) -> "WarmStart":
         """Weights that have seen all of today's holdout would pass that on, and no gate could judge their heirs."""
         if not self.weights:
             return self
-        corpus = corpus_with(HeldOut(documents, spec.prompt), inputs, spec)
-        if holdout_sample(corpus.held_out, trained_on(self.weights, corpus)).rows:
+        corpora = (
+            corpus_with(HeldOut(each.documents, each.spec.prompt), each.inputs, each.spec)
+            for each in data.parts.values()
+        )
+        if all(holdout_sample(corpus.held_out, trained_on(self.weights, corpus)).rows for corpus in corpora):
             return self
         log.info("%s has seen all of the holdout, so this run starts from the base.", self.weights.name)
         return replace(self, weights=None)
 
-    def starting(self, spec: Recipe, inputs: Inputs) -> tuple[Recipe, Inputs]:
-        if not self.weights:
-            return spec, inputs
-        log.info("Going on from the weights of %s.", self.weights.name)
-        return spec if spec.model.pretrained else self._with_champions_plan(spec), replace(inputs, model=self.weights)
+    def planned(self, spec: Recipe) -> Recipe:
+        return self._with_champions_plan(spec) if self.weights and not spec.model.pretrained else spec
 
     def _with_champions_plan(self, spec: Recipe) -> Recipe:
         """With the gentle defaults of fine-tuning, a small model would fall behind one that starts from scratch."""
@@ -70,20 +80,24 @@ COLD = WarmStart()
 
 def find_warm_start(spec: Recipe, inputs: Inputs) -> WarmStart:
     from lmkiln.tracking.client import connection
-    from lmkiln.tracking.lineage import lineage_of, tokenizer_of
+    from lmkiln.tracking.lineage import lineage_of, records_of, tokenizer_of
     from lmkiln.tracking.registry import champion_of, model_folder
 
     with connection() as client:
         if not (champion := champion_of(client, spec.name)) or not (lineage := lineage_of(client, champion)):
             return WarmStart()
-        name, is_warm = f"{spec.name}@{champion.version}", spec.retrain.start == "champion"
+        name, is_warm = f"{spec.name}@{champion.version}", spec.retrain.start != "base"
         if lineage.tokenizer_request != tokenizer_request(spec, inputs):
             log.info("The recipe asks for another tokenizer than that of %s, so this run starts afresh.", name)
             return WarmStart(conditions=lineage.conditions)
         kept = WarmStart(tokenizer_of(client, champion, lineage), lineage.conditions)
         if is_warm and lineage.model_request == model_request(spec, inputs):
             weights = replace(resolve_repo(str(model_folder(client, champion))), name=name)
-            return replace(kept, weights=weights, plan=lineage.plan)
+            if spec.retrain.start == "champion":
+                return replace(kept, weights=weights, plan=lineage.plan)
+            records = records_of(client, champion)
+            if lineage.base_run and {each.recipe for each in records.values()} == {recipe_request(spec, inputs)}:
+                return replace(kept, weights=weights, history=History(lineage.base_run, records, lineage.file_sizes))
     if is_warm:
-        log.info("The recipe asks for another model than %s, so this run starts from the base.", name)
+        log.info("The recipe is not that of %s, so this run starts from the base.", name)
     return kept

@@ -19,6 +19,7 @@ FIXED = {
     "name": ONE_MODEL,
     "retrain": ONE_MODEL,
     "publish": ONE_MODEL,
+    "evaluate": ONE_MODEL,
     "data": "Scores on different text do not compare. With `lmkiln train` for each, the gate scores both on one.",
     "train.objective": "Each has a score of its own. With `lmkiln train` for each, the gate compares them.",
     "sampling": "It changes no score. Try its values with `lmkiln generate`.",

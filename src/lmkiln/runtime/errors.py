@@ -1,7 +1,8 @@
 """The error for whatever a user can put right."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from lmkiln.runtime.formatting import printable_lines
@@ -35,3 +36,13 @@ def root_cause(error: BaseException) -> str:
         error = inner
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return re.sub(r"\?\S+", "", without_secrets(str(cause))).partition("\n")[0].rstrip(".")
+
+
+@contextmanager
+def placed(key: str) -> Iterator[None]:
+    """Puts a recipe's key before the message of a mistake."""
+    try:
+        yield
+    except KilnError as error:
+        error.args = (f"{key}: {error}",)
+        raise

@@ -10,7 +10,15 @@ from mlflow.entities.model_registry import ModelVersion
 from pydantic import BaseModel, ValidationError
 
 from lmkiln.data.templates import FittedCondition
-from lmkiln.evaluation.data_record import Baseline, DataRecord, stored_baselines, stored_record
+from lmkiln.evaluation.data_record import (
+    Baseline,
+    BaseRun,
+    Records,
+    read_baselines,
+    read_records,
+    stored_baselines,
+    stored_records,
+)
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.stage import Unhashed, stage
@@ -43,6 +51,10 @@ class Lineage(BaseModel):
     tokenizer_request: str
     """The checksum of what its recipe asked for."""
     model_request: str
+    base_run: BaseRun | None = None
+    """Its own training, or the one that it went on from under `retrain.start: auto`."""
+    file_sizes: dict[str, dict[str, int]] = {}
+    """By part."""
 
 
 @stage("lineage", version=1)
@@ -67,18 +79,17 @@ def lineage_of(client: MlflowClient, version: ModelVersion) -> Lineage | None:
         ) from None
 
 
-def record_of(client: MlflowClient, version: ModelVersion) -> DataRecord | None:
+def records_of(client: MlflowClient, version: ModelVersion) -> Records:
     """None for a version of format 1, until it is given one."""
-    return DataRecord.read(version_folder(client, version, DATA)) if has_part(version, DATA) else None
+    return read_records(version_folder(client, version, DATA)) if has_part(version, DATA) else {}
 
 
-def add_record(client: MlflowClient, version: ModelVersion, record: DataRecord) -> None:
-    add_part(client, version, DATA, stored_record(record))
+def add_records(client: MlflowClient, version: ModelVersion, records: Records) -> None:
+    add_part(client, version, DATA, stored_records(records))
 
 
 def baselines_of(client: MlflowClient, version: ModelVersion) -> list[Baseline]:
-    files = version_folder(client, version, BASELINES).iterdir() if has_part(version, BASELINES) else ()
-    return [Baseline.read(path) for path in sorted(files) if path.suffix == ".arrow"]
+    return read_baselines(version_folder(client, version, BASELINES)) if has_part(version, BASELINES) else []
 
 
 def add_baselines(client: MlflowClient, version: ModelVersion, baselines: list[Baseline]) -> None:

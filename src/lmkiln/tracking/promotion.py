@@ -14,6 +14,7 @@ from lmkiln.recipe.schema import Retention
 from lmkiln.store.opening import open_store
 from lmkiln.tracking.description import describe_run, describe_version
 from lmkiln.tracking.lineage import add_baselines
+from lmkiln.tracking.parents import is_in_use
 from lmkiln.tracking.registry import (
     BASELINES,
     CHAMPION,
@@ -35,7 +36,7 @@ ROLLED_BACK_TO = "Rolled back to version"
 CROWNED_TAG = "lmkiln.has_been_champion"
 # On the registered model and by the weights, so that it outlives the version and holds for any copy of it.
 ROLLED_BACK = "lmkiln.rolled_back."
-Outcome = Literal["promoted", "rejected"]
+Outcome = Literal["promoted", "rejected", "held"]
 # Holds the candidate against a champion, or with None against the model that it started from.
 Contest = Callable[[ModelVersion | None], Finding]
 
@@ -61,7 +62,7 @@ def verdict_stands(client: MlflowClient, version: ModelVersion, gate: str) -> bo
     if champion == _number(version) or _rollback_tag(version) in client.get_registered_model(version.name).tags:
         return True
     judged = [version.tags.get(tag, "") for tag in (OUTCOME_TAG, AGAINST_TAG, GATE_TAG)]
-    return judged == ["rejected", champion, gate]
+    return judged in (["rejected", champion, gate], ["held", champion, gate])
 
 
 def judge(client: MlflowClient, candidate: ModelVersion, contest: Contest) -> Verdict:
@@ -115,9 +116,12 @@ def _decide(
         finding = contest(champion)
     except NotComparable as obstacle:
         finding = Finding(False, f"It cannot be compared with version {_number(champion)}: {obstacle}.")
-    if finding.baselines:
-        add_baselines(client, candidate, list(finding.baselines))
+    if finding.wins and finding.waits:
+        waiting = f"With gate.promote: manual, it waits for `lmkiln promote {candidate.name} {candidate.version}`."
+        return Verdict("held", f"{finding.reason} {waiting}", champion)
     if finding.wins:
+        if finding.baselines:
+            add_baselines(client, candidate, list(finding.baselines))
         return Verdict("promoted", finding.reason, champion)
     return Verdict("rejected", f"{finding.reason} {by_hand}", champion)
 
@@ -186,7 +190,7 @@ def _has_run(client: MlflowClient, version: ModelVersion) -> bool:
 
 
 def prune_versions(client: MlflowClient, name: str, retention: Retention) -> list[int]:
-    """Gives those that went. One that has an alias stays, and so does one that someone else registered."""
+    """Gives those that went. One stays if it has an alias, is another model's base, or someone else registered it."""
     with open_store().lock("register", name):
         aliases = {alias: str(number) for alias, number in client.get_registered_model(name).aliases.items()}
         ours = [
@@ -198,7 +202,11 @@ def prune_versions(client: MlflowClient, name: str, retention: Retention) -> lis
             *_but_last([version for version in ours if CROWNED_TAG in version.tags], retention.keep_champions),
             *_but_last([version for version in ours if CROWNED_TAG not in version.tags], retention.keep_rejected),
         ]
-        going = [version for version in surplus if str(version.version) not in aliases.values()]
+        going = [
+            version
+            for version in surplus
+            if str(version.version) not in aliases.values() and not is_in_use(client, version)
+        ]
         for version in going:
             tag_run_of(client, version, {PRUNED_TAG: "true"})
             remove_version(client, version)

@@ -13,6 +13,7 @@ from lmkiln.publishing.release import SCORE_NAMES, Published, Release
 from lmkiln.recipe.schema import Publishing
 from lmkiln.recipe.yaml_text import parse_yaml
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.tracking.parents import ORIGIN_TAG
 from lmkiln.tracking.registry import GGUF_TAG, find_registered, model_folder
 from lmkiln.tracking.review import RECIPE_FILE
 
@@ -47,6 +48,10 @@ def release_of(client: MlflowClient, version: ModelVersion) -> Release:
     with TemporaryDirectory() as scratch:
         saved = Path(client.download_artifacts(version.run_id, RECIPE_FILE, scratch)).read_bytes()
     recipe, scores = parse_yaml(saved, f"The recipe of {model.name}"), {name: metrics[name] for name in SCORE_NAMES}
+    if ORIGIN_TAG in version.tags:
+        # A registered parent is no model that a reader could look up. What its line began with is.
+        own = {key: value for key, value in recipe["model"].items() if key != "pretrained"}
+        recipe["model"] = own | {key: value for key, value in json.loads(version.tags[ORIGIN_TAG]).items() if value}
     reference = reference_of(client, version)
     return Release(model, int(version.version), recipe, scores, reference, version.tags.get(GGUF_TAG))
 

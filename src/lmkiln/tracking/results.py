@@ -1,6 +1,7 @@
 """A run from its start to its verdict, as MLflow shows it. Each step can be repeated, and then costs nearly nothing."""
 
 import time
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
@@ -15,7 +16,7 @@ from lmkiln.tracking.client import REVIEW_FILE, REVIEW_TAG, connection, unless_m
 from lmkiln.tracking.description import describe_run, describe_version
 from lmkiln.tracking.promotion import OVERRIDE_TAG
 from lmkiln.tracking.registry import champion_of
-from lmkiln.tracking.review import PLOT_FILE, Headline, loss_plot, write_review
+from lmkiln.tracking.review import CHAMPION_TASKS, PLOT_FILE, Headline, loss_plot, write_review
 from lmkiln.tracking.runs import EVALUATION_TAG, KEY_TAG, RunDescription, finished_run
 from lmkiln.training.stage import TrainedWeights
 
@@ -32,13 +33,13 @@ def log_start(claim: Claim, description: RunDescription) -> Run:
 
 
 def log_evaluation(
-    name: str, run: Run, weights: TrainedWeights, evaluation: Evaluation, scores: dict[str, float]
+    name: str, run: Run, weights: TrainedWeights, evaluation: Evaluation, scores: dict[str, Any], key: str
 ) -> None:
     run_id, now = run.info.run_id, int(time.time() * 1000)
-    values = scores | {"train_seconds": weights.train_seconds}
-    new = {key: value for key, value in values.items() if run.data.metrics.get(key) != value}
+    values = _flat(scores) | {"train_seconds": weights.train_seconds}
+    new = {metric: value for metric, value in values.items() if run.data.metrics.get(metric) != value}
     with connection() as client:
-        client.log_batch(run_id, [Metric(key, value, now, weights.best_step) for key, value in new.items()])
+        client.log_batch(run_id, [Metric(metric, value, now, weights.best_step) for metric, value in new.items()])
         client.log_artifacts(run_id, str(evaluation.path))
         client.log_text(run_id, "\n".join(map(sample_line, read_samples(evaluation))) + "\n", "samples.txt")
         client.log_text(run_id, loss_plot(weights.history), PLOT_FILE)
@@ -46,11 +47,23 @@ def log_evaluation(
         if conditions := evaluation.conditions:
             client.log_dict(run_id, conditions, "conditions.json")
         headline = Headline("Evaluated", "It has not been to the gate.")
-        if twin := finished_run(client, name, run.data.tags[KEY_TAG], evaluation.key):
+        if twin := finished_run(client, name, run.data.tags[KEY_TAG], key):
             headline = Headline("Repeated", f"It gave the very model of {twin.info.run_name}, which stands for both.")
-        _show(
-            client, client.get_run(run_id), name, headline, champion_of(client, name), {EVALUATION_TAG: evaluation.key}
-        )
+        _show(client, client.get_run(run_id), name, headline, champion_of(client, name), {EVALUATION_TAG: key})
+
+
+def log_champion_scores(client: MlflowClient, run: Run, tasks: dict[str, float]) -> None:
+    now = int(time.time() * 1000)
+    client.log_batch(
+        run.info.run_id, [Metric(name, value, now, 0) for name, value in _flat({CHAMPION_TASKS: tasks}).items()]
+    )
+
+
+def _flat(scores: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    flat: dict[str, Any] = {}
+    for name, value in scores.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return {name: value for name, value in flat.items() if value is not None}
 
 
 def log_verdict(version: ModelVersion, outcome: str, reason: str, champion: ModelVersion | None) -> None:

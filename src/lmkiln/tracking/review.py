@@ -7,10 +7,12 @@ import json
 import re
 from base64 import b64encode
 from dataclasses import dataclass
+from functools import reduce
 from io import StringIO
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from jinja2 import Template
 from markdown_it import MarkdownIt
@@ -19,7 +21,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from lmkiln.evaluation.stage import SAMPLES_FILE
-from lmkiln.evaluation.summary_text import evenly_spread, sample_lines, score_line
+from lmkiln.evaluation.summary_text import breakdown_lines, evenly_spread, sample_lines, score_line
 from lmkiln.runtime.formatting import printable, shortened
 from lmkiln.tracking.changes import Changes
 from lmkiln.tracking.client import REVIEW_FILE
@@ -29,6 +31,7 @@ RECIPE_FILE = "recipe.yaml"
 REPORT_FILE = "data_report.md"
 PLOT_FILE = "loss.svg"
 SCORE = "holdout_bits_per_byte"
+CHAMPION_TASKS = "champion_tasks"
 SAMPLES_SHOWN = 4
 SAMPLE_CHARACTERS = 300
 HEADLINE_CHARACTERS = 1000
@@ -45,6 +48,7 @@ th, td { text-align: left; vertical-align: top; padding: 3px 10px 3px 0; border-
 </style>
 {{ headline }}
 {% if scores %}<p id="scores">{{ scores }}.</p>
+{% if breakdown %}<ul id="breakdown">{% for line in breakdown %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}
 <img alt="The loss by step" src="data:image/svg+xml;base64,{{ plot }}">
 <h2>Samples</h2>
 <table id="samples"><tr>{% for title in titles %}<th>{{ title }}</th>{% endfor %}</tr>
@@ -79,6 +83,7 @@ def write_review(client: MlflowClient, run: Run, headline: Headline, rival: Run 
     page = Template(PAGE, autoescape=True).render(
         headline=headline.html(),
         scores=is_scored and score_line(run.data.metrics),
+        breakdown=breakdown_lines(nested_metrics(run)),
         plot=is_scored and b64encode(_artifact_text(client, run, PLOT_FILE).encode()).decode(),
         titles=list(columns),
         samples=zip_longest(*columns.values(), fillvalue=""),
@@ -87,6 +92,15 @@ def write_review(client: MlflowClient, run: Run, headline: Headline, rival: Run 
         report=Markup(MarkdownIt("js-default").render(_artifact_text(client, run, REPORT_FILE))),
     )
     client.log_text(run.info.run_id, page, REVIEW_FILE)
+
+
+def nested_metrics(run: Run) -> dict[str, Any]:
+    """As a summary has them: tasks.NAME lies under tasks."""
+    nested: dict[str, Any] = {}
+    for key, value in sorted(run.data.metrics.items()):
+        *sections, last = key.split(".")
+        reduce(lambda inner, section: inner.setdefault(section, {}), sections, nested)[last] = value
+    return nested
 
 
 def replace_headline(client: MlflowClient, run: Run, headline: Headline) -> None:

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from lmkiln.data.batching import TrainingSet
 from lmkiln.data.micro_batches import Layout
-from lmkiln.data.tokens import TokenFiles, open_tokens
+from lmkiln.data.mixing import open_split, training_set
+from lmkiln.data.tokens import TokenFiles
 from lmkiln.models.building import context_limit, stored_skeleton
 from lmkiln.models.devices import Hardware, choose_device
 from lmkiln.models.files import SETTINGS
@@ -45,9 +45,9 @@ def forecast(spec: Recipe, base: Repo | None, tokens: TokenFiles | None) -> dict
 
 
 def _with_tokens(job: Job, files: TokenFiles, hardware: Hardware) -> tuple[Workload, float]:
-    tokens = open_tokens(files, "train")
+    tokens = open_split(files, "train")
     plan = make_plan(job, tokens, hardware, lambda note: None)
-    work = Workload.of(job, plan, data := TrainingSet(tokens, plan.context_length), hardware)
+    work = Workload.of(job, plan, data := training_set(tokens, plan.context_length), hardware)
     flops = flops_per_token(work.skeleton.requires_grad_(not job.shape.lora), attended=data.longest)
     layout = Layout(tokens.prompted, fitting_passes(work).tokens, together=data.together)
     return work, expected_seconds(job, plan, data, layout, flops, hardware)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lmkiln.data.batching import TrainingSet
+from lmkiln.data.mixing import training_set
 from lmkiln.data.tokens import Tokens
 from lmkiln.models.architectures import DEFAULT_ARCHITECTURE, config_values, matrix_parameters
 from lmkiln.models.building import context_limit, load_config
@@ -37,7 +38,7 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
     """With `minutes`, the steps are a first guess, for `with_timed_steps` to replace."""
     train_config = job.train_config
     shape = _pretrained_shape(job, tokens) if job.fine_tunes else _new_shape(job, tokens, hardware)
-    data = TrainingSet(tokens, shape["context_length"])
+    data = training_set(tokens, shape["context_length"])
     _require_answers(data)
     example_tokens = tokens.stream_length / len(data)
     examples = _horizon_tokens(job, shape["depth"], tokens, hardware) / example_tokens
@@ -65,7 +66,7 @@ def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str]
 
 def with_timed_steps(plan: Plan, job: Job, tokens: Tokens, affordable: int, note: Callable[[str], None]) -> Plan:
     """Time that is left after the last useful epoch would go into learning the corpus by heart."""
-    useful = math.ceil(MOST_EPOCHS * len(TrainingSet(tokens, plan.context_length)) / plan.batch_size)
+    useful = math.ceil(MOST_EPOCHS * len(training_set(tokens, plan.context_length)) / plan.batch_size)
     if useful < affordable:
         note(f"This takes less time, since over {MOST_EPOCHS} epochs would overfit. train.epochs allows more.")
     return _with_steps(plan, job, min(affordable, useful), note)

@@ -9,7 +9,8 @@ from pathlib import Path
 from threading import Event as Flag
 
 from lmkiln.data.batching import TrainingSet
-from lmkiln.data.tokens import TokenFiles, Tokens, open_desirable, open_tokens
+from lmkiln.data.mixing import MixedSet, open_split
+from lmkiln.data.tokens import TokenFiles, Tokens, open_desirable
 from lmkiln.models.devices import Hardware
 from lmkiln.runtime.errors import KilnError
 from lmkiln.store.artifact import Counts
@@ -87,6 +88,8 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
         "tokens_per_second": standing.tokens / standing.seconds,
         "history": standing.history,
     }
+    if isinstance(trainer.data, MixedSet):
+        counts["tokens_by_part"] = trainer.data.tokens_by_part(standing.step * plan.batch_size, job.train_config.seed)
     if ranks.is_first and job.shape.lora:
         # Merging maps the base anew, so the one that trained makes room.
         del loop, trainer
@@ -98,7 +101,7 @@ def _run_job(job: Job, ranks: Ranks, events: Events, stop_asked: Flag) -> Counts
 
 
 def _splits(files: TokenFiles, job: Job, events: Events) -> tuple[Tokens, Tokens]:
-    tokens, holdout = open_tokens(files, "train"), open_tokens(files, "holdout")
+    tokens, holdout = open_split(files, "train"), open_split(files, "holdout")
     if files.feedback == "none":
         return tokens, holdout
     if choose_objective(job.train_config, files.feedback, job.fine_tunes) != NEXT_TOKEN:

@@ -1,6 +1,6 @@
 """The train stage: from tokens and settings to the weights that scored best."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,13 @@ class TrainedWeights(Artifact):
     examples_per_second: float
     tokens_per_second: float
     history: list[Event]
+    tokens_by_part: dict[str, int] = field(default_factory=dict)
+    """Of a mix. In a replay, the parts are NAME:new and NAME:old."""
+
+    def tokens_of(self, part: str) -> int:
+        if not self.tokens_by_part:
+            return round(self.tokens_per_second * self.train_seconds)
+        return sum(count for name, count in self.tokens_by_part.items() if name.partition(":")[0] == part)
 
     @property
     def metrics(self) -> dict[str, float]:

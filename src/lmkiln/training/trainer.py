@@ -13,6 +13,7 @@ import torch
 
 from lmkiln.data.batching import TrainingSet
 from lmkiln.data.micro_batches import Batch, FewShapes, Layout
+from lmkiln.data.mixing import training_set
 from lmkiln.data.tokens import Tokens
 from lmkiln.models.devices import DTYPES, Hardware
 from lmkiln.models.folded_layer import fold_layers
@@ -78,7 +79,7 @@ class Trainer:
         self.job, self.plan, self.ranks = job, plan, ranks
         self.objective = OBJECTIVES[plan.objective]
         self.hardware = Hardware(ranks.device, ranks.count)
-        self.data = TrainingSet(tokens, plan.context_length)
+        self.data = training_set(tokens, plan.context_length)
         require_room(workload := Workload.of(job, plan, self.data, self.hardware))
         self.hardware.limit_memory(job.execution.memory_gb)
         self.model = base_model(job, plan, tokens, ranks)

@@ -1,11 +1,13 @@
 """The held-out score and a sample, taken at intervals while training."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 
 from lmkiln.data.batching import TrainingSet
+from lmkiln.data.mixing import MixedTokens
 from lmkiln.data.tokens import Tokens
 from lmkiln.evaluation.generation import continue_prompts
 from lmkiln.evaluation.preferences import Preferences
@@ -59,11 +61,20 @@ def _text_scorer(trainer: Trainer, holdout: Tokens) -> Callable[[], dict[str, fl
     plan, data = trainer.plan, trainer.data
     bytes_between = plan.evaluate_every * plan.batch_size * data.tokens.total_text_bytes / len(data)
     scored_bytes = min(SCORED_BYTES, max(FEWEST_BYTES, int(SCORED_SHARE * bytes_between)))
-    text = validation_set(holdout, plan.context_length, scored_bytes)
+    parts = [(holdout, 1.0)]
+    if isinstance(holdout, MixedTokens):
+        parts = [(part, holdout.shares[name]) for name, part in holdout.parts.items() if len(part)]
+    texts = [
+        (validation_set(part, plan.context_length, math.ceil(share * scored_bytes)), share) for part, share in parts
+    ]
 
     def score() -> dict[str, float]:
-        summed = torch.stack([trainer.loss(batch) for batch in trainer.forward.batches(text.examples)]).sum()
-        return text.scores(trainer.ranks.sum(summed).item())
+        scores: dict[str, float] = defaultdict(float)
+        for text, share in texts:
+            summed = torch.stack([trainer.loss(batch) for batch in trainer.forward.batches(text.examples)]).sum()
+            for name, value in text.scores(trainer.ranks.sum(summed).item()).items():
+                scores[name] += share * value
+        return scores
 
     return score
 

@@ -1,7 +1,6 @@
 """The table of evaluation tasks, and the stage that caches a model's score on one."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from lmkiln.evaluation.scored_model import ScoredModel
 from lmkiln.evaluation.tasks import choice, generate, lm_eval, own_function
 from lmkiln.evaluation.tasks.questions import Exam
 from lmkiln.recipe.evaluation import TaskSettings
-from lmkiln.runtime.errors import KilnError
+from lmkiln.runtime.errors import placed
 from lmkiln.store.artifact import Artifact, Counts
 from lmkiln.store.stage import Unhashed, stage
 
@@ -43,17 +42,17 @@ class TaskScore(Artifact):
 
 
 def prepare_task(name: str, settings: TaskSettings) -> Task:
-    with _naming(name):
+    with placed(f"evaluate.tasks.{name}"):
         exam = TASK_KINDS[settings.kind].prepare(settings)
     return Task(exam, settings.model_copy(update=dict.fromkeys(["source", "function", "task"])))
 
 
-def task_scores(model: ScoredModel, identity: Any, tasks: Mapping[str, Task], device: str) -> dict[str, float]:
+def task_scores(model: ScoredModel, identity: Any, tasks: Mapping[str, Task], device: str) -> dict[str, TaskScore]:
     """`identity` is whatever decides the model's answers."""
     scores = {}
     for name, task in tasks.items():
-        with _naming(name):
-            scores[name] = _scored(identity, task, Unhashed((model, device))).score
+        with placed(f"evaluate.tasks.{name}"):
+            scores[name] = _scored(identity, task, Unhashed((model, device)))
     return scores
 
 
@@ -61,12 +60,3 @@ def task_scores(model: ScoredModel, identity: Any, tasks: Mapping[str, Task], de
 def _scored(model: Any, task: Task, where: Unhashed[tuple[ScoredModel, str]], *, out: Path) -> Counts:
     loaded, device = where.value
     return {"score": TASK_KINDS[task.settings.kind].score(loaded, task.exam, task.settings, device)}
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except KilnError as error:
-        error.args = (f"evaluate.tasks.{name}: {error}",)
-        raise
