@@ -36,10 +36,9 @@ def in_own_type(model: PreTrainedModel) -> AbstractContextManager[Any]:
 
 def product(states: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`states @ matrix.T`, in the type and on the device of the states."""
-    if (matrix.dtype, matrix.device) == (states.dtype, states.device):
-        return F.linear(states, matrix)
-    rows = max(FEWEST_ROWS, WIDENED_AT_ONCE[states.device.type] // matrix.shape[1])
-    return torch.cat([F.linear(states, block.to(states.device).to(states)) for block in matrix.split(rows)], -1)
+    if matrix.requires_grad or (matrix.dtype, matrix.device) == (states.dtype, states.device):
+        return F.linear(states, matrix.to(states))
+    return _frozen_product(states, matrix, None, *matrix.shape, False)
 
 
 # As an operator, so that neither autograd nor the compiler keeps the widened matrix for the backward pass.
@@ -50,7 +49,16 @@ def _frozen_product(
     if scales is not None:
         state = _nf4().QuantState(scales, (rows, columns), blocksize=NF4_BLOCK, quant_type="nf4", dtype=states.dtype)
         weight = _nf4().dequantize_4bit(weight, state)
-    return product(states, weight.T if backward else weight)
+    matrix = weight.T if backward else weight
+    if (matrix.dtype, matrix.device) == (states.dtype, states.device):
+        return F.linear(states, matrix)
+    step = max(FEWEST_ROWS, WIDENED_AT_ONCE[states.device.type] // matrix.shape[1])
+    # One block serves all: new ones, with results in between, would leave malloc holding the whole widened matrix.
+    block = torch.empty_like(matrix[:step], dtype=states.dtype, device=states.device)
+    output = states.new_empty((*states.shape[:-1], len(matrix)))
+    for part, result in zip(matrix.split(step), output.split(step, -1), strict=True):
+        result.copy_(F.linear(states, block[: len(part)].copy_(part.to(states.device))))
+    return output
 
 
 @_frozen_product.register_fake
