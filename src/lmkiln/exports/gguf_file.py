@@ -238,7 +238,7 @@ def _encoded(values: np.ndarray, kind: Type, pool: Executor) -> np.ndarray:
 
 
 def _quantized(rows: np.ndarray, kind: Type) -> np.ndarray:
-    """The bytes of gguf.quantize. The two usual cases take a third of its time."""
+    """The bytes of gguf.quantize. The two usual cases are done here, in fewer passes."""
     if kind == Type.F16 and rows.dtype == np.uint16 and (magnitudes := rows & 0x7FFF).max() < len(BF16_TO_F16):
         return np.ascontiguousarray(BF16_TO_F16.take(magnitudes) | (rows & 0x8000))
     values = _as_float32(rows)
