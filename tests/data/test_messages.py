@@ -130,6 +130,15 @@ def test_a_chat_of_several_examples_has_one_score(prepare, chats, byte_level):
     assert not scores["lost_bytes"].any()
 
 
+def test_an_export_stops_at_the_end_token_of_a_call_too(prepare, byte_level):
+    from lmkiln.models.export import _special_ids
+
+    ending = "{{ m.tool_calls | tojson ~ '<|end|>' if m.tool_calls else '<|eot|>' }}"
+    tokenizer = byte_level(f"{{% for m in messages %}}{{{{ m.content }}}}{ending}{{% endfor %}}")
+    prepared = prepare([chat("a", "b")], {"data.holdout.fraction": 1e-9}, tokenizer)
+    assert prepared.encoder.decode(_special_ids({}, prepared.tokens)["eos_token_id"]) == "<|eot|><|end|>"
+
+
 def test_chatml_on_a_tokenizer_with_a_start_token(prepare, llama_like):
     tokenizer = imported_tokenizer(resolve_repo(str(llama_like.path)), ["<|im_start|>", "<|im_end|>"], None, "chatml")
     rows = [chat("café 日本", "the cat", "Why?", "small dog"), chat("a", "日本 river")]

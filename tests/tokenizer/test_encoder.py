@@ -64,7 +64,8 @@ def test_every_short_arrangement_of_character_classes_matches_at_any_alignment(g
 
 def test_the_fast_path_matches_where_digits_are_cut_apart_and_bytes_are_missing(ids_of, multilingual_lines):
     folder = imported_tokenizer(resolve_repo("HuggingFaceTB/SmolLM2-135M-Instruct"), []).path
-    assert is_supported(definition := Definition.read(folder))
+    definition = Definition.read(folder)
+    assert is_supported(definition)
     short = ["".join(parts) for parts in product(" \n's12é²\x04\U00040000", repeat=4)]
     texts = [
         "",
