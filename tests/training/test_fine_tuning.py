@@ -139,6 +139,15 @@ def test_lora_resumes_to_identical_weights(train, fine_tuning_job):
     assert all(torch.equal(weight, whole.weights[name]) for name, weight in resumed.weights.items())
 
 
+@pytest.mark.parametrize("base", [False], indirect=True)
+def test_an_adapter_on_the_head_is_trained(train, fine_tuning_job, base):
+    job = fine_tuning_job({"rank": 2, "targets": ["lm_head"]}, steps=2)
+    tokens = open_tokens(TokenFiles.of(open_store().find(*job.tokens)), "train")
+    config = LlamaConfig.from_pretrained(base, vocab_size=tokens.vocab_size, eos_token_id=tokens.end_id)
+    (start := LlamaForCausalLM(config)).save_pretrained(base)
+    assert not torch.equal(train(job=job).weights["lm_head.weight"], start.lm_head.weight)
+
+
 def test_a_wrong_lora_target_is_named(train, fine_tuning_job):
     with pytest.raises(KilnError, match="nowhere"):
         train(job=fine_tuning_job({"rank": 2, "targets": ["nowhere"]}))

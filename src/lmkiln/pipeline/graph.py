@@ -11,6 +11,7 @@ from lmkiln.models.checking import check_architecture
 from lmkiln.pipeline.context import Context, Stages, Step, Unbuilt, step
 from lmkiln.pipeline.evaluation import Evaluated, evaluate, needs_reference, score_rivals
 from lmkiln.pipeline.exporting import Exported, check_exporting, export
+from lmkiln.pipeline.model_names import name_and_label
 from lmkiln.pipeline.parents import parent_recipe
 from lmkiln.pipeline.preparation import (
     Inputs,
@@ -34,6 +35,7 @@ from lmkiln.publishing.release import Published
 from lmkiln.recipe.model import Model, Shape, Tokenizer
 from lmkiln.recipe.schema import Recipe
 from lmkiln.runtime.errors import KilnError
+from lmkiln.sources.repos import resolve_repo
 from lmkiln.tokenizer.stages import TokenizerFiles
 from lmkiln.training.objectives import check_objective
 from lmkiln.training.stage import TrainedWeights
@@ -178,6 +180,9 @@ def plan(spec: Recipe) -> Stages:
     inputs: Any = Unbuilt() if context.stages else context.run(download, spec)
     train_model(context, spec, data := prepare_from(context, spec, inputs, COLD))
     base, tokens = (None if isinstance(each, Unbuilt) else each for each in (data.inputs.model, data.tokens))
+    if not base and (location := spec.model.pretrained) and not parent and not name_and_label(location):
+        # The memory follows from the base alone, so it is known before any data is fetched.
+        base = resolve_repo(location, spec.model.revision)
     if context.stages["train"]["status"] != "cached" and (base or tokens):
         # It imports torch, which a cached training need not wait for.
         from lmkiln.training.forecast import forecast

@@ -85,6 +85,8 @@ class Trainer:
         self.model = base_model(job, plan, tokens, ranks)
         self.obstacle = agreed_obstacle(self.model, self.data.longest, ranks)
         make_trainable(self.model, job, tokens)
+        if hasattr(self.model.get_output_embeddings(), "lora_A"):
+            self.obstacle = "its head has an adapter"
         self.loss = SummedLoss(self.model, fast=not self.obstacle, dtype=DTYPES[plan.precision])
         self.passes = fitting_passes(replace(workload, fast=self.loss.fast), job.halvings)
         self.layout = self.loss.layout(tokens.prompted, self.passes.tokens, self.data.together)
