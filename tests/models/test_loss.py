@@ -248,3 +248,13 @@ def test_each_examples_log_probability_and_its_gradient_are_transformers_own(
     assert (-found).tolist() == pytest.approx([value for value, _ in alone], rel=2e-5)
     expected = weights @ torch.stack([gradient for _, gradient in alone])
     assert (gradients(model) - expected).norm() <= 2e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_deep_and_shallow_blocks_attend_apart_and_give_the_padded_gradient(tiny_model, window):
+    model = tiny_model("mistral", sliding_window=window, max_position_embeddings=512, num_key_value_heads=2)
+    assert model.config.num_attention_heads > 2
+    long = np.random.default_rng(0).integers(50, size=400)
+    examples = [(ids, np.ones(len(ids), bool)) for ids in (long, np.append(long[:250], long[:40]), long[300:])]
+    examples += random_forest(1, 6)
+    assert_same_step(ours(model, examples, fast=True), padded_reference(model, examples))

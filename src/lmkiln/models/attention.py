@@ -17,6 +17,8 @@ OUR_ATTENTION = "lmkiln"
 UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
 # Beyond this, the scores would take more memory than the rest of the layer.
 MOST_KEYS_SPELLED_OUT = 1024
+# On a CPU, blocks attend in up to this many bands by their depth, each band at least so many ancestors wider.
+MOST_BANDS, NARROWEST_BAND = 6, 64
 NOT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -64,13 +66,18 @@ def attend(
         window = _flex_window(tree.positions, sliding_window) if sliding_window else None
         output: Any = flex_attention(query, key, value, window, tree.mask, scaling, enable_gqa=True)
         return output.transpose(1, 2).contiguous(), None
+    scale = scaling or query.shape[-1] ** -0.5
     if tree is None:
-        visible = _row_window(query.shape[2], sliding_window, query.device)
+        window = _row_window(query.shape[2], sliding_window, query.device)
+        output = _dot_products(query, key, value, window, dropout, scale)
     else:
         visible = _tree_window(tree, sliding_window)
         query = query[0].unflatten(1, (len(tree.ancestors), -1)).transpose(0, 1)
-        key, value = _with_ancestors(key, tree), _with_ancestors(value, tree)
-    output = _dot_products(query, key, value, visible, dropout, scaling or query.shape[-1] ** -0.5)
+        if query.is_cpu and not torch.compiler.is_compiling() and tree.ancestors.shape[1] > 2 * NARROWEST_BAND:
+            output = _in_bands(query, key, value, visible, dropout, scale, tree)
+        else:
+            key, value = _with_ancestors(key, tree), _with_ancestors(value, tree)
+            output = _dot_products(query, key, value, visible, dropout, scale)
     return output.transpose(1, 2).reshape(*tokens, query.shape[1], -1), None
 
 
@@ -130,6 +137,32 @@ def _has_flash_kernel(query: torch.Tensor) -> bool:
 
 def _flex_window(positions: torch.Tensor, window: int) -> Any:
     return lambda score, batch, head, query, key: score.where(positions[query] - positions[key] < window, -torch.inf)
+
+
+def _in_bands(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    visible: torch.Tensor,
+    dropout: float,
+    scale: float,
+    tree: Tree,
+) -> torch.Tensor:
+    """Every block has room for the ancestors of the deepest. Most have far fewer, and are spared the rest."""
+    (blocks, heads, size, _), room, shared = query.shape, tree.ancestors.shape[1], key.shape[1]
+    stride = max(NARROWEST_BAND, 16 * -(-room // (16 * MOST_BANDS)))
+    widths = (stride * -(-tree.positions[0, ::size] // stride)).clamp_max(room)
+    own, outputs = torch.arange(blocks * size).view(blocks, size), []
+    tables = [states[0].transpose(0, 1).flatten(1) for states in (key, value)]
+    for width in widths.unique().tolist():
+        band = (widths == width).nonzero()[:, 0]
+        places = torch.cat([tree.ancestors[band, :width], own[band]], dim=1)
+        keys, values = (F.embedding(places, table).unflatten(2, (shared, -1)).transpose(1, 2) for table in tables)
+        # Heads that share their keys become further rows of one head, so that no key is copied for each.
+        rows = query.index_select(0, band).reshape(len(band), shared, -1, query.shape[3])
+        seen = torch.cat([visible[band, ..., :width], visible[band, ..., room:]], -1).repeat(1, 1, heads // shared, 1)
+        outputs.append(_dot_products(rows, keys, values, seen, dropout, scale).reshape(len(band), heads, size, -1))
+    return torch.cat(outputs).index_select(0, widths.argsort(stable=True).argsort())
 
 
 def _with_ancestors(states: torch.Tensor, tree: Tree) -> torch.Tensor:
