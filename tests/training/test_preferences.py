@@ -153,8 +153,29 @@ def test_two_ranks_give_one_ranks_reference_and_run(train, train_in_child, job_f
     shutil.rmtree(folder)
     monkeypatch.setattr(reference, "launch", stage.launch)
     job = job_for(objective, {"train.processes": 2, "train.sharding": sharding, "train.micro_batch_tokens": 60})
-    np.testing.assert_allclose(np.load(folder / "train.npy"), scores, rtol=1e-5)
+    np.testing.assert_allclose(
+        np.load(open_store().find("reference", job.reference).path / "train.npy"), scores, rtol=1e-5
+    )
     assert_same_run(train_in_child(job=job), alone)
+
+
+@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 4}], ids=["full", "lora"])
+def test_small_changes_outlive_the_bases_16_bits(train, job_for, base, tmp_path, lora):
+    """Its weights are as large as SmolLM2's, and so as coarse. The same base in fp32 shows what was learned."""
+    model, changes = AutoModelForCausalLM.from_pretrained(base), []
+    start = {name: torch.randn_like(each).mul(0.2).bfloat16().float() for name, each in model.state_dict().items()}
+    for dtype in (torch.float32, torch.bfloat16):
+        model.load_state_dict(start)
+        model.to(dtype).save_pretrained(folder := shutil.copytree(base, tmp_path / str(dtype)))
+        settings = {"model.pretrained": str(folder), "train.lr": 1e-4 if lora else 2e-5, "train.evaluate_every": 8}
+        weights = train(job=job_for("dpo", settings | lora)).weights
+        assert {each.dtype for each in weights.values()} == {dtype}
+        changes.append(torch.cat([(weights[name] - each).flatten() for name, each in start.items()]))
+    learned, kept = changes
+    before = torch.cat([each.flatten() for each in start.values()])
+    nearest = (before + learned).bfloat16() - before
+    assert nearest @ learned < 0.4 * learned @ learned
+    assert float(kept @ learned) == pytest.approx(float(learned @ learned), rel=0.2)
 
 
 def test_the_reference_serves_any_rate_and_scores_only_the_rows_that_a_short_run_takes(job_for):

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lmkiln.models.frozen import embedding_scale, import_bitsandbytes
 from lmkiln.models.kernels import layers
-from lmkiln.models.weight_files import overwrite
+from lmkiln.models.weight_files import Rounding, overwrite, round_to_nearest
 from lmkiln.recipe.model import Lora
 from lmkiln.runtime.errors import KilnError
 
@@ -85,7 +85,9 @@ def spare_input_casts(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def save_merged(adapted: Any, base: str, revision: str | None, out: Path) -> None:
+def save_merged(
+    adapted: Any, base: str, revision: str | None, out: Path, rounding: Rounding = round_to_nearest
+) -> None:
     """A plain model, and beside it the adapter. In the same folder, transformers would apply it a second time.
 
     The base is written as it came, and then each adapted matrix over its own. So the merged ones are never in memory.
@@ -107,17 +109,17 @@ def save_merged(adapted: Any, base: str, revision: str | None, out: Path) -> Non
     for name, adapter in adapters.items():
         model.set_submodule(name, adapter.base_layer)
     adapted.merge_and_unload().save_pretrained(out)
-    overwrite(out, _merged(model, adapters))
+    overwrite(out, _merged(model, adapters, rounding))
 
 
-def _merged(model: PreTrainedModel, adapters: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def _merged(model: PreTrainedModel, adapters: dict[str, Any], rounding: Rounding) -> Iterator[tuple[str, torch.Tensor]]:
     """Under their names in the files. A layer's go together, since the files may hold several of them as one."""
     names = {module: name for name, module in model.named_modules()}
     for layer in layers(model):
         state = layer.state_dict(prefix=f"{names[layer]}.")
         for name in (name for name in adapters if f"{name}.weight" in state):
             weight = state[f"{name}.weight"]
-            state[f"{name}.weight"] = adapters[name].get_delta_weight("default").add_(weight).to(weight.dtype)
+            state[f"{name}.weight"] = rounding(adapters[name].get_delta_weight("default").add_(weight), weight.dtype)
         yield from revert_weight_conversion(model, state).items()
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,24 @@ from lmkiln.tokenizer.definition import read_json
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 INDEX_FILE = "model.safetensors.index.json"
 Stored = dict[str, tuple[torch.dtype, int]]
+Rounding = Callable[[torch.Tensor, torch.dtype], torch.Tensor]
 
 
-def cast_like(base: Path, out: Path) -> str:
+def round_to_nearest(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype)
+
+
+def round_stochastically(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Up or down, by how near each is. So changes far below the type's spacing survive, on average over the weights."""
+    nearest = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    for exact, rounded in zip(tensor.flatten().split(2**22), nearest.view(-1).split(2**22), strict=True):
+        missed = exact - rounded
+        other = rounded.nextafter((missed.sign() * torch.inf).to(dtype))
+        rounded.copy_(other.where(torch.rand_like(missed) < missed / (other.float() - rounded), rounded))
+    return nearest
+
+
+def cast_like(base: Path, out: Path, rounding: Rounding = round_to_nearest) -> str:
     """Returns the type of most weights. A base may keep a few in fp32, such as a router's, and so does the export."""
     stored = stored_in(base)
     usual = usual_type(stored)
@@ -33,7 +48,7 @@ def cast_like(base: Path, out: Path) -> str:
     for path in sorted(out.glob("*.safetensors")):
         present = _stored_floats(path)
         if changes := {name: wanted(name) for name, (dtype, _) in present.items() if dtype != wanted(name)}:
-            _rewrite(path, changes)
+            _rewrite(path, changes, rounding)
             saved_bytes += sum(size * (old.itemsize - wanted(name).itemsize) for name, (old, size) in present.items())
     if (out / INDEX_FILE).exists():
         index = read_json(out / INDEX_FILE)
@@ -85,7 +100,7 @@ def _stored_floats(path: Path) -> Stored:
         }
 
 
-def _rewrite(path: Path, changes: dict[str, torch.dtype]) -> None:
+def _rewrite(path: Path, changes: dict[str, torch.dtype], rounding: Rounding) -> None:
     """safetensors writes only what is all in memory at once."""
     codes, end = {dtype: code for code, dtype in FLOATS.items()}, 0
     with safe_open(path, "pt", backend="pread") as source:
@@ -103,7 +118,8 @@ def _rewrite(path: Path, changes: dict[str, torch.dtype]) -> None:
         with path.open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name in names:
-                file.write(_bytes_of(source.get_tensor(name).to(dtype=changes.get(name))))
+                tensor = source.get_tensor(name)
+                file.write(_bytes_of(rounding(tensor, changes[name]) if name in changes else tensor))
 
 
 def overwrite(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -11,7 +11,7 @@ from lmkiln.models.building import fit_vocabulary, load_as_stored, load_config, 
 from lmkiln.models.frozen import quantize_nf4, thaw
 from lmkiln.models.lora import add_adapter, save_merged
 from lmkiln.models.probe import fast_path_obstacle
-from lmkiln.models.weight_files import cast_like
+from lmkiln.models.weight_files import Rounding, cast_like, round_stochastically, round_to_nearest
 from lmkiln.training.distributed import Ranks
 from lmkiln.training.job import Job, Plan
 
@@ -48,7 +48,7 @@ def save_weights(model: PreTrainedModel, weights: dict[str, torch.Tensor], job: 
     model.save_pretrained(job.out, state_dict=weights)
     if job.initial_weights:
         # As its export has them, which then shares the files.
-        cast_like(job.initial_weights, job.out)
+        cast_like(job.initial_weights, job.out, _rounding(job))
 
 
 def save_adapted(weights: dict[str, torch.Tensor], job: Job, tokens: Tokens) -> None:
@@ -58,8 +58,14 @@ def save_adapted(weights: dict[str, torch.Tensor], job: Job, tokens: Tokens) -> 
     fit_vocabulary(fresh, tokens.vocab_size)
     adapted = _adapted(fresh, job, tokens)
     fresh.load_state_dict(weights, strict=False)
-    save_merged(adapted, job.base_name, job.base_revision, job.out)
+    save_merged(adapted, job.base_name, job.base_revision, job.out, _rounding(job))
     cast_like(job.initial_weights, job.out)
+
+
+def _rounding(job: Job) -> Rounding:
+    """Preferences move most weights by less than 16 bits can show. The nearest value would be the base's again."""
+    torch.manual_seed(job.train_config.seed)
+    return round_stochastically if job.reference else round_to_nearest
 
 
 def _adapted(model: PreTrainedModel, job: Job, tokens: Tokens) -> Any:
