@@ -40,6 +40,11 @@ deployments:
     description: Trains an xLSTM on four-bar chorales.
     parameters: {recipe: music}
 
+  - <<: *train
+    name: assistant
+    description: Trains a small assistant from text to chats to preferences, as three recipes.
+    parameters: {recipe: assistant}
+
   - name: default
     description: Converts a tokenizer to a verified tokenizer.json. Needs `source` and `out`.
     entrypoint: lmkiln.flows.convert_tokenizer.convert_tokenizer

@@ -134,7 +134,7 @@ def test_a_part_takes_the_defaults_of_data_and_its_own_paths(tmp_path):
         ({"data.mix.a.weight": -1}, "greater than 0"),
         ({"data.mix.b.weight": 1}, "data.mix.b.source is missing"),
         ({"data.mix.a.wieght": 1}, "Did you mean data.mix.a.weight"),
-        ({"data.source": "x"}, "source or mix"),
+        ({"data.source": "x", "data.mix.a.source": "y"}, "source or mix"),
         ({"data.mix": None}, "data.source is missing"),
         ({"data.min_chars": 9, "data.mix.a.max_chars": 5}, "the part a is wrong"),
         ({"prompt.template": "Q: {text}"}, "cannot be used with data.mix"),

@@ -22,7 +22,7 @@ def links(page):
 def test_a_documented_recipe_is_valid(text, tmp_path):
     (tmp_path / "base.yaml").write_text("name: base\ndata: {source: texts/}")
     (tmp_path / "shown.yaml").write_text(text)
-    assert load_recipe([tmp_path / "base.yaml", tmp_path / "shown.yaml"]).data.source
+    assert load_recipe([tmp_path / "base.yaml", tmp_path / "shown.yaml"]).parts
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -41,7 +41,8 @@ def inspect(
 
 def _lines(number: int, view: dict[str, Any], encoder: "Encoder | None") -> Iterator[str]:
     title = (
-        f"{number}. {view['split']}" + {True: ", desirable", False: ", undesirable", None: ""}[view.get("desirable")]
+        f"{number}. {view['part'] + ', ' if 'part' in view else ''}{view['split']}"
+        + {True: ", desirable", False: ", undesirable", None: ""}[view.get("desirable")]
     )
     if not encoder:
         yield typer.style(f"{title}, {len(view['text']):,} characters", bold=True)

@@ -11,7 +11,7 @@ import typer
 
 from lmkiln import api
 from lmkiln.cli.arguments import JsonOption, RecipeArguments, print_json
-from lmkiln.evaluation.summary_text import bits_line, sample_line
+from lmkiln.evaluation.summary_text import bits_line, breakdown_lines, sample_line
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.formatting import printable_lines
 
@@ -150,7 +150,7 @@ def evaluate(
     arguments: RecipeArguments,
     as_json: JsonOption = False,
 ) -> None:
-    """Score any model on a recipe's holdout, in bits per byte."""
+    """Score any model on a recipe's holdout, in bits per byte, and on its tasks."""
     from lmkiln.recipe.loading import split_arguments
 
     scores = api.evaluate(model, *split_arguments(arguments))
@@ -159,6 +159,8 @@ def evaluate(
     else:
         print(f"Held-out loss {scores['holdout_loss']:.4f}, {bits_line(scores)}")
         print(f"Scored {scores['scored_bytes']:,} bytes in {scores['scored_tokens']:,} tokens.")
+        for line in breakdown_lines(scores):
+            print(line)
 
 
 def promote(

@@ -102,6 +102,8 @@ def _result(key: str, value: float) -> EvalResult:
 
 
 def _hub_datasets(data: dict[str, Any]) -> list[str]:
+    if parts := data.get("mix"):
+        return [name for part in parts.values() for name in _hub_datasets(part)]
     sources = data.get("source", [])
     urls = map(HUB_URL.fullmatch, [sources] if isinstance(sources, str) else sources)
     return [url["repo"] for url in urls if url and url["type"] == "dataset"]

@@ -29,7 +29,7 @@ ALTERNATIVES = {
 }
 # Keys that describe the old value of another key, and go when that changes.
 DEPENDENTS = {
-    "data": {"source": {"sha256", "revision", "config", "split"}},
+    "data": {"source": {"sha256", "revision", "config", "split", "mix"}, "mix": {"source"}},
     "model": {"pretrained": {"revision"}},
     "tokenizer": {
         "kind": {"source", "revision", "pattern", "vocab_size", "sample_mb"},
