@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness import argument_parser, print_setting, print_table
 
+ROOT = Path(__file__).resolve().parents[1]
 ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -62,11 +64,12 @@ def main() -> None:
         import lmkiln
         from lmkiln.runtime.addresses import free_port, move_mlflow, move_prefect
 
+        shutil.copy(ROOT / "prefect.yaml", folder)
         move_prefect(Path(folder), free_port())
         move_mlflow(free_port())
         (source := Path(folder) / "chats.json").write_text(json.dumps(training))
         settings = {"name": "calls", "data.source": source, "model.pretrained": options.model}
-        short = {"train.steps": options.steps, "train.batch_size": 3, "train.lr": 3e-4}
+        short = {"train.steps": options.steps, "train.batch_size": 3, "train.lr": 3e-4, "model.context_length": 1024}
         quick = {"data.holdout.fraction": 0.02, "sampling.max_new_tokens": 8}
         tuned = lmkiln.train([], settings | short | quick)["model_dir"]
         # The base's own template has no place for tools, so both models get the prompts of the exported one.

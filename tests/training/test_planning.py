@@ -86,11 +86,11 @@ def test_a_wrong_architecture_or_key_gets_the_nearest_right_one(architecture, co
 
 @pytest.fixture
 def chat_plan(make_job, tmp_path):
-    """For 100 chats, of which some have a question of this many words."""
+    """For chats of which some have a question of this many words."""
 
-    def plan(words, long_ones, positions=None, context_length=None):
+    def plan(words, long_ones, positions=None, context_length=None, count=100):
         with (source := tmp_path / "chats.jsonl").open("w") as file:
-            for number in range(100):
+            for number in range(count):
                 question = " ".join(f"w{n * (number + 1) % 101}" for n in range(words if number < long_ones else 5))
                 turns = [{"role": "user", "content": question}, {"role": "assistant", "content": f"a{number}"}]
                 print(json.dumps({"messages": turns}), file=file)
@@ -123,6 +123,11 @@ def test_the_default_context_holds_every_chat_with_its_answer(chat_plan, words, 
 def test_chats_that_no_default_context_holds_stop_the_run(chat_plan, words, positions, message):
     with pytest.raises(KilnError, match=message):
         chat_plan(words, 5, positions)
+
+
+def test_a_stray_chat_beyond_the_models_positions_is_cut_and_counted(chat_plan):
+    plan, data = chat_plan(1500, 2, 1024, count=300)
+    assert (plan.context_length, bool(data.too_long)) == (1024, True)
 
 
 def test_a_context_that_was_asked_for_may_leave_a_few_chats_without_an_answer_but_not_many(chat_plan):

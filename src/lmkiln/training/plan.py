@@ -32,6 +32,7 @@ PREFERENCE_SLOWDOWN = 10
 # Attention's memory grows with the square of an example, so a longer context must be asked for.
 LONGEST_DEFAULT_CONTEXT = 8192
 MOST_UNANSWERED_SHARE = 0.1
+MOST_CUT_SHARE = 0.01
 
 
 def make_plan(job: Job, tokens: Tokens, hardware: Hardware, note: Callable[[str], None]) -> Plan:
@@ -140,6 +141,9 @@ def _fitting_context(tokens: Tokens, usual: int, positions: int | None) -> int:
     needed, most = tokens.longest - 1 if tokens.prompted else 0, min(positions or math.inf, LONGEST_DEFAULT_CONTEXT)
     if needed <= most:
         return int(min(most, max(usual, 1 << (needed - 1).bit_length())))
+    # No setting could hold these. A stray one is cut and counted, and does not stop the run.
+    if most == positions and tokens.count_longer(int(most) + 1) <= MOST_CUT_SHARE * len(tokens):
+        return int(most)
     is_possible = needed <= (positions or needed)
     raise KilnError(
         f"{tokens.count_longer(int(most) + 1):,} of {len(tokens):,} examples are longer than the {most:,} tokens that "
