@@ -32,6 +32,7 @@ PRIVATE = {
     "torch.cpu:_is_amx_tile_supported": ("models/devices.py", ""),
     "torch.cpu:_is_avx512_bf16_supported": ("models/devices.py", ""),
     **{f"torch:_foreach_{name}_": ("training/optimizer.py", "") for name in ("add", "div", "lerp", "mul")},
+    "torch.nn:Module._parameters": ("models/frozen.py", ""),
     "transformers:PreTrainedConfig._attn_implementation": ("models/attention.py", ""),
 }
 
@@ -48,14 +49,22 @@ def underscored_names(text):
 def test_every_underscored_name_is_listed_and_used_in_one_file():
     users, listed = defaultdict(set), {}
     for file, text in SOURCES.items():
-        for name in filter(re.compile(r"_[^_]").match, underscored_names(text)):
+        # A named tuple's methods are public.
+        for name in filter(re.compile(r"_(?!_|asdict$|replace$|fields$)").match, underscored_names(text)):
             users[name].add(file)
     for name, (file, _) in PRIVATE.items():
         listed |= {part: {file} for part in re.split(r"[.:]", name) if part.startswith("_")}
     assert users == listed
 
 
-@pytest.mark.parametrize("name", PRIVATE)
+def test_a_module_takes_its_weights_from_its_own_dict():
+    import torch
+
+    (layer := torch.nn.Linear(1, 1))._parameters["weight"] = stand_in = torch.ones(1, 1)
+    assert layer.weight is stand_in
+
+
+@pytest.mark.parametrize("name", sorted(PRIVATE.keys() - {"torch.nn:Module._parameters"}))
 def test_a_private_name_is_where_it_was(name):
     found, (file, parameters) = pkgutil.resolve_name(name), PRIVATE[name]
     assert re.split(r"[.:]", name)[-1] in SOURCES[file]

@@ -139,7 +139,9 @@ def test_overrides_typed_into_the_form_reach_the_run_and_the_printed_mlflow_addr
     with browser_page() as page:
         page.goto(f"{services['prefect']['page']}/deployments/deployment/{deployment}/run")
         page.get_by_role("textbox", name="Run Name").fill("mine")
-        page.locator(".cm-content").fill('{"name": "typed", "train.checkpoint_every": 77}')
+        page.locator(".cm-content").click()
+        page.keyboard.press("ControlOrMeta+A")
+        page.keyboard.insert_text('{"name": "typed", "train.checkpoint_every": 77}')
         with page.expect_response(re.compile("create_flow_run")) as reply:
             page.get_by_role("button", name="Submit").click()
         run_id = reply.value.json()["id"]
