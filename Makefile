@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test check bench bench-gpu
+.PHONY: install demo test test-long check bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -16,6 +16,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2
+
+# What would take .ci/run over 15 minutes. Run it before a release, and after a change to the flows or the services.
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long --numprocesses 2
+	.ci/wheel
 
 # Rewrites the figures of docs/performance.md. ONLY=PATTERN picks some of its commands.
 bench: $(INSTALLED)

@@ -46,15 +46,18 @@ def export_dataset(
     recipe: Recipes, overrides: Overrides = None, *, out: str | Path, pad_to: int | None = None
 ) -> dict[str, Any]:
     """Write a recipe's tokens to a folder, for `datasets.load_from_disk`."""
+    from lmkiln.data.inspection import KeptDocuments
     from lmkiln.exports import dataset
     from lmkiln.pipeline.graph import corpus_of
     from lmkiln.recipe.loading import load_recipe
+    from lmkiln.tokenizer.encoder import load_encoder
 
     spec, folder = load_recipe(recipe, overrides), Path(out).expanduser()
     dataset.check_export(folder, pad_to)
     _, documents, tokenizer = corpus_of(spec)
     assert tokenizer
-    return dataset.export_dataset(documents, tokenizer, spec.prompt, folder, pad_to, spec.data.min_unique_tokens)
+    kept = KeptDocuments(documents, spec.prompt, load_encoder(tokenizer.path), spec.data.min_unique_tokens)
+    return dataset.export_dataset(kept, tokenizer, folder, pad_to)
 
 
 def export_model(

@@ -6,7 +6,7 @@ from functools import cached_property
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from lmkiln.data.inspection import view_documents
+from lmkiln.data.inspection import KeptDocuments, view_documents
 from lmkiln.data.preprocessing import prepare_documents
 from lmkiln.data.report import data_report, report_lines
 from lmkiln.data.templates import load_prompt_format
@@ -61,9 +61,12 @@ class Prepared:
     def prompt_format(self):
         return load_prompt_format(self.tokens.path)
 
+    @property
+    def kept(self):
+        return KeptDocuments(self.documents, self.spec.prompt, self.encoder, self.spec.data.min_unique_tokens)
+
     def views(self, with_tokens=False):
-        minimum = self.spec.data.min_unique_tokens
-        return list(view_documents(self.documents, self.spec.prompt, self.encoder, with_tokens, minimum))
+        return list(view_documents(self.kept, with_tokens))
 
     def texts(self, split_name=None):
         return [view["text"] for view in self.views() if split_name in (None, view["split"])]

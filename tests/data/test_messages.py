@@ -251,7 +251,7 @@ def test_an_exported_data_set_has_the_labels_of_training(prepare, chats, smollm,
 
     rows = chats(6)
     prepared = prepare(rows, tokenizer=smollm, holdout=rows[:2])
-    export_dataset(prepared.documents, smollm, None, tmp_path / "out", pad_to=100)
+    export_dataset(prepared.kept, smollm, tmp_path / "out", pad_to=100)
     exported = load_from_disk(tmp_path / "out")["train"]
     for row, saved, (ids, mask) in zip(rows, exported, prepared.examples("train"), strict=True):
         labels = [token if has_loss else -100 for token, has_loss in zip(ids, mask, strict=True)]

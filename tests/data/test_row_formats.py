@@ -231,7 +231,7 @@ def test_an_exported_data_set_leaves_out_rejected_answers(prepare, smollm, tmp_p
     from datasets import load_from_disk
 
     prepared = prepare(SAME["short pair"][:1] * 2, NO_HOLDOUT, smollm)
-    assert export_dataset(prepared.documents, smollm, None, tmp_path / "out", pad_to)["undesirable"] == 2
+    assert export_dataset(prepared.kept, smollm, tmp_path / "out", pad_to)["undesirable"] == 2
     labels = [[token for token in row["labels"] if token >= 0] for row in load_from_disk(tmp_path / "out")["train"]]
     assert list(map(prepared.encoder.decode, labels)) == [f"{GOOD}<|im_end|>"] * 2
 

@@ -12,6 +12,7 @@ import pytest
 from tests.flows.test_review import browser_page
 from tests.processes import is_alive
 
+pytestmark = pytest.mark.long
 RECIPE = {"name": "endless", "model": {"config": {"hidden_size": 32}}, "train": {"steps": 10**6, "batch_size": 4}}
 # So that each checkpoint is one that a fault caused.
 RECIPE["train"] |= {"checkpoint_every": 10**6, "compile": False, "evaluate_every": 20}
@@ -158,7 +159,6 @@ def test_a_run_in_the_foreground_saves_when_asked_and_obeys_cancel(project, star
     assert "Crash" not in run.said()
 
 
-@pytest.mark.long
 def test_the_buttons_pause_resume_and_cancel_a_run_in_the_foreground(project, prefect, start):
     run = start(foreground="")
     with browser_page() as page:
@@ -181,7 +181,6 @@ def test_the_buttons_pause_resume_and_cancel_a_run_in_the_foreground(project, pr
     assert "Crash" not in run.said()
 
 
-@pytest.mark.long
 def test_the_worker_resumes_a_run_when_its_pause_runs_out_and_deleting_stops_it(project, prefect, start):
     run = start()
     # As the UI sends it.

@@ -18,6 +18,7 @@ from lmkiln.orchestration.reporting import reported
 from lmkiln.runtime.addresses import prefect_api
 from lmkiln.tasks.stage_task import FlowRun
 
+pytestmark = pytest.mark.long
 DONE = SimpleNamespace(cached=False)
 
 

@@ -15,6 +15,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.store.opening import open_store
 from lmkiln.tracking.client import connection
 
+pytestmark = pytest.mark.long
 COUNTING = {
     "tokenizer.vocab_size": 300,
     "model": {"depth": 1, "context_length": 32, "config": {"hidden_size": 32, "num_attention_heads": 2}},

@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 
 from tests.hub_stand_in import hub_stand_in, serving
 
+pytestmark = pytest.mark.long
 MANUAL = (Path(__file__).parents[2] / "docs/retraining.md").read_text()
 REPO = "me/counting"
 RECIPE = """

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from lmkiln.runtime.formatting import printable
 
+pytestmark = pytest.mark.long
 TINY = "demo 'model.config={hidden_size: 32}' train.steps=30 train.evaluate_every=10"
 SLOW, GOOD, DIVERGING = 0.002, 0.04, 1e30
 QUIET_BROWSER = [

@@ -16,6 +16,7 @@ from lmkiln.orchestration.prefect_server import server_for_a_run
 from lmkiln.runtime.addresses import free_port
 from lmkiln.sources.synthetic import synthetic_captions
 
+pytestmark = pytest.mark.long
 LMKILN = [sys.executable, "-c", "from lmkiln.cli.app import main; main()"]
 TINY = ["model.config.hidden_size=32", "train.steps=8", "train.precision=fp32", "train.device=cpu"]
 OTHER = ["train.seed=1", "tokenizer.vocab_size=400"]

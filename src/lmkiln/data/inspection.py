@@ -1,6 +1,8 @@
 """Documents one by one, as the model will see them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +11,7 @@ import pyarrow as pa
 
 from lmkiln.data.arrays import as_numpy, lengths_of, slices_of
 from lmkiln.data.chats import feedback_of
-from lmkiln.data.documents import Documents, document_starts, parts_of, read_documents, run_starts
+from lmkiln.data.documents import Documents, Part, document_starts, parts_of, run_starts
 from lmkiln.data.examples import Examples, chat_examples, encode_examples, varied_rows
 from lmkiln.data.templates import PromptFormat, fit_prompt_format
 from lmkiln.data.tokenizing import naming_places
@@ -21,20 +23,43 @@ View = dict[str, Any]
 BYTES_AT_ONCE = 256 << 10
 
 
-def view_documents(
-    documents: Documents, prompt: Prompt | None, encoder: Encoder | None, with_tokens: bool, min_unique_tokens: int = 0
-) -> Iterator[View]:
+@dataclass(frozen=True)
+class KeptDocuments:
+    """Those that the tokenize stage keeps. The encoder is needed for chats, and for the distinct-token filter."""
+
+    documents: Documents
+    prompt: Prompt | None
+    encoder: Encoder | None
+    min_unique_tokens: int = 0
+
+    @cached_property
+    def prompt_format(self) -> PromptFormat:
+        return fit_prompt_format(self.documents, self.prompt)
+
+    def batches(self) -> Iterator[tuple[Part, pa.RecordBatch]]:
+        """Small ones, of whole documents in source order."""
+        for part in parts_of(self.documents.parts, self.documents.path):
+            for batch in part.batches():
+                starts = np.append(document_starts(batch), len(batch))
+                for some in slices_of(np.add.reduceat(lengths_of(batch["text"]), starts[:-1]), BYTES_AT_ONCE):
+                    rows = batch[starts[some.start] : starts[some.stop]]
+                    if self.encoder:
+                        rows = varied_rows(rows, self.encoder, self.prompt_format, self.min_unique_tokens)
+                    if len(rows):
+                        yield part, rows
+
+
+def view_documents(kept: KeptDocuments, with_tokens: bool) -> Iterator[View]:
     """Each document, or passage of a long one, in source order."""
-    prompt_format = fit_prompt_format(documents, prompt)
-    for part in parts_of(documents.parts, documents.path):
-        for batch in _small_batches(part.batches(), prompt_format, encoder, min_unique_tokens):
-            if encoder and prompt_format.is_chat:
-                with naming_places(part, batch):
-                    yield from _view_chats(batch, prompt_format, encoder, with_tokens)
-            elif encoder and with_tokens:
-                yield from _view_tokens(batch, prompt_format, encoder)
-            else:
-                yield from _view_texts(batch, prompt_format)
+    prompt_format, encoder = kept.prompt_format, kept.encoder
+    for part, batch in kept.batches():
+        if encoder and prompt_format.is_chat:
+            with naming_places(part, batch):
+                yield from _view_chats(batch, prompt_format, encoder, with_tokens)
+        elif encoder and with_tokens:
+            yield from _view_tokens(batch, prompt_format, encoder)
+        else:
+            yield from _view_texts(batch, prompt_format)
 
 
 def _view_texts(batch: pa.RecordBatch, prompt_format: PromptFormat) -> list[View]:
@@ -73,24 +98,6 @@ def _view_tokens(batch: pa.RecordBatch, prompt_format: PromptFormat, encoder: En
         for row, end, span in _alignment(ids, [passage for passage, _ in passages[first:stop]]):
             text = "".join(view["text"] for view in texts[first + row : first + end])
             yield {**texts[first], "text": text, "ids": ids[span], "loss_mask": mask[span]}
-
-
-def small_batches(
-    documents: Documents, prompt_format: PromptFormat, encoder: Encoder | None, min_unique_tokens: int
-) -> Iterator[pa.RecordBatch]:
-    """Whole documents in source order. The encoder is needed only for the distinct-token filter."""
-    return _small_batches(read_documents(documents), prompt_format, encoder, min_unique_tokens)
-
-
-def _small_batches(
-    batches: Iterator[pa.RecordBatch], prompt_format: PromptFormat, encoder: Encoder | None, min_unique_tokens: int
-) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        starts = np.append(document_starts(batch), len(batch))
-        for some in slices_of(np.add.reduceat(lengths_of(batch["text"]), starts[:-1]), BYTES_AT_ONCE):
-            rows = batch[starts[some.start] : starts[some.stop]]
-            if len(rows := varied_rows(rows, encoder, prompt_format, min_unique_tokens) if encoder else rows):
-                yield rows
 
 
 def _each_example(examples: Examples) -> list[tuple[list[int], list[int]]]:

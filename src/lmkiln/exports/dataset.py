@@ -13,14 +13,13 @@ import pyarrow.compute as pc
 from lmkiln.data.arrays import as_numpy, join_rows, join_runs, keep_rows, lengths_of
 from lmkiln.data.chats import MESSAGES, chats_of
 from lmkiln.data.counts import add_counts
-from lmkiln.data.documents import Documents, column_field, in_split
+from lmkiln.data.documents import column_field, in_split
 from lmkiln.data.examples import ChatExamples, Examples, encode_examples
-from lmkiln.data.inspection import small_batches
+from lmkiln.data.inspection import KeptDocuments
 from lmkiln.data.report import describe_documents
 from lmkiln.data.split_rule import SplitName
-from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat, fit_prompt_format
+from lmkiln.data.templates import PROMPT_FORMAT_FILE, PromptFormat
 from lmkiln.exports.destination import scratch_in
-from lmkiln.recipe.prompt import Prompt
 from lmkiln.runtime.errors import KilnError
 from lmkiln.runtime.progress import progress
 from lmkiln.store.artifact import Artifact, Counts
@@ -142,18 +141,11 @@ def check_export(out: Path, pad_to: int | None) -> None:
         raise KilnError(f"{out} already holds other files. Name a new or an empty folder with --out.")
 
 
-def export_dataset(
-    documents: Documents,
-    tokenizer: Artifact,
-    prompt: Prompt | None,
-    out: Path,
-    pad_to: int | None = None,
-    min_unique_tokens: int = 0,
-) -> Counts:
+def export_dataset(kept: KeptDocuments, tokenizer: Artifact, out: Path, pad_to: int | None = None) -> Counts:
     check_export(out, pad_to)
-    prompt_format = fit_prompt_format(documents, prompt)
+    documents, prompt_format = kept.documents, kept.prompt_format
     with scratch_in(out) as scratch:
-        counts = _write_splits(documents, tokenizer, prompt_format, pad_to, min_unique_tokens, scratch)
+        counts = _write_splits(kept, load_encoder(tokenizer.path), pad_to, scratch)
         if not counts["rows"]["train"]:
             raise KilnError("No example is left to train on. Raise --pad-to, or lower data.min_unique_tokens.")
         _save_dataset(scratch, scratch / "export")
@@ -181,20 +173,13 @@ def describe_dataset(result: Counts) -> list[str]:
     ]
 
 
-def _write_splits(
-    documents: Documents,
-    tokenizer: Artifact,
-    prompt_format: PromptFormat,
-    pad_to: int | None,
-    min_unique_tokens: int,
-    folder: Path,
-) -> Counts:
-    encoder = load_encoder(tokenizer.path)
+def _write_splits(kept: KeptDocuments, encoder: Encoder, pad_to: int | None, folder: Path) -> Counts:
+    documents, prompt_format = kept.documents, kept.prompt_format
     counts: Counts = {"rows": dict.fromkeys(SPLITS, 0), "longest_row": 0, "repetitive": documents.documents}
     writers: dict[str, pa.RecordBatchStreamWriter] = {}
     total, spells_chats = documents.text_bytes, bool(documents.counts.get("entries"))
     with ExitStack() as stack, progress("Exporting", total / 1e6, "MB") as work:
-        for batch in small_batches(documents, prompt_format, encoder, min_unique_tokens):
+        for _, batch in kept.batches():
             counts["repetitive"] -= batch["opens"].true_count
             for split, split_name in SPLITS.items():
                 if rows := dataset_rows(batch, split_name, encoder, prompt_format, pad_to, counts, spells_chats):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from lmkiln.data.documents import holds_chats
-from lmkiln.data.inspection import View, view_documents
+from lmkiln.data.inspection import KeptDocuments, View, view_documents
 from lmkiln.data.report import describe_documents
 from lmkiln.data.splitting import AllHeldOut
 from lmkiln.pipeline.graph import corpora_of
@@ -37,6 +37,8 @@ def _inspect(spec: Recipe, with_tokens: bool, limit: int) -> tuple[Iterator[View
     for name, part in spec.parts.items():
         for line in [*inputs.parts[name].data.notes, *describe_documents(parts[name])]:
             log.info("%s%s", name and f"{name}: ", line)
-        views = view_documents(parts[name], spec.prompt, encoder, with_tokens, part.data.min_unique_tokens)
+        views = view_documents(
+            KeptDocuments(parts[name], spec.prompt, encoder, part.data.min_unique_tokens), with_tokens
+        )
         shown.append(islice(map({"part": name}.__or__, views) if name else views, limit or None))
     return chain(*shown), encoder if with_tokens else None

@@ -255,7 +255,7 @@ def _sample(answer: str | None) -> list[str]:
 
 def _prompt(prompt_format: PromptFormat) -> list[str]:
     if prompt_format.system == WITHHELD:
-        return ["The model was trained with one system message, which is part of its data and is not published."]
+        return ["The model was trained with one system message, and expects it at the start of a chat."]
     if not prompt_format.template:
         return []
     levels = ["The conditions take these levels.", _fenced(format_yaml(prompt_format.levels), "yaml")]

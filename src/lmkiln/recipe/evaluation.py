@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from lmkiln.recipe.prompt import parse_template
 from lmkiln.recipe.section import Section
+from lmkiln.runtime.errors import did_you_mean
 
 HOLDOUT = "holdout"
 # It becomes part of an MLflow metric's name.
@@ -20,8 +21,8 @@ TASK_KEYS = {
 
 
 class TaskSettings(Section):
-    kind: Literal["choice", "generate", "function", "lm_eval"]
-    """How the model is tested. Each kind gives one number, and higher is better."""
+    kind: str
+    """choice, generate, function or lm_eval. Each gives one number, and higher is better."""
     source: str | list[str] | None = None
     """For choice and generate: the table of questions, as any source."""
     prompt: str = ""
@@ -53,6 +54,8 @@ class TaskSettings(Section):
 
     @model_validator(mode="after")
     def _has_the_keys_of_its_kind(self) -> Self:
+        if self.kind not in TASK_KEYS:
+            raise ValueError(f"there is no kind {self.kind}. {did_you_mean(self.kind, TASK_KEYS)}")
         needed, optional = TASK_KEYS[self.kind]
         if missing := needed - self.model_fields_set:
             raise ValueError(f"a task of the kind {self.kind} needs {', '.join(sorted(missing))}.")
