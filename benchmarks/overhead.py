@@ -18,7 +18,7 @@ from harness import argument_parser, print_setting, print_table, seconds_of
 
 from lmkiln.data.batching import TrainingSet
 from lmkiln.data.micro_batches import Layout
-from lmkiln.data.tokens import open_tokens
+from lmkiln.data.tokens import TokenFiles, open_tokens
 from lmkiln.orchestration.services import down, up
 from lmkiln.runtime.addresses import free_port
 from lmkiln.store.opening import open_store
@@ -50,7 +50,7 @@ def watch_run(arguments, services):
 
 def loading_seconds(plan):
     (key,) = open_store().keys("tokenize")
-    data = TrainingSet(open_tokens(open_store().find("tokenize", key), "train"), plan["context_length"])
+    data = TrainingSet(open_tokens(TokenFiles.of(open_store().find("tokenize", key)), "train"), plan["context_length"])
     steps = (data.step(index, plan["batch_size"], 0) for index in range(plan["steps"]))
     return seconds_of(lambda: sum(len(Layout(False, 4096).micro_batches(examples)) for examples in steps))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lmkiln.data.tokens import TokenFiles
 from lmkiln.evaluation.validation_set import ValidationSet
 from lmkiln.models.building import load_model
 from lmkiln.models.devices import choose_device
@@ -42,7 +43,7 @@ def prepared(work: Path, recipe: Callable[[], tuple[list[str], dict[str, Any]]])
         tokens = tokenize(documents, tokenizer, spec.prompt, spec.data.min_unique_tokens)
         record.write_text(json.dumps([(made.stage, made.key) for made in (tokenizer, tokens)]))
     tokenizer, tokens = (open_store().find(*place) for place in json.loads(record.read_text()))
-    return tokenizer, tokens
+    return tokenizer, TokenFiles.of(tokens)
 
 
 def train_with_lmkiln(

@@ -35,7 +35,7 @@ def test_no_command_can_print_an_escape_code(body):
 
 
 def test_json_holds_none_and_reads_back():
-    printed = command("output.print_json(text)").strip()
+    printed = command("arguments.print_json(text)").strip()
     assert printed.isprintable() and json.loads(printed) == HOSTILE
 
 

@@ -113,7 +113,8 @@ def test_a_generated_answer_is_the_greedy_one(model, task, is_chat):
     )
     asked = [{"role": "user", "content": "Why"}]
     prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False) if is_chat else "Why"
-    ids = torch.tensor([tokenizer.encode(prompt)])
+    # A plain text follows the end of another, as in training.
+    ids = torch.tensor([[tokenizer.eos_token_id] * (not is_chat) + tokenizer.encode(prompt)])
     answer = tokenizer.decode(plain.generate(ids, do_sample=False, max_new_tokens=3)[0, ids.shape[1] :])
     rows = [{"q": "Why", "a": answer}, {"q": "Why", "a": "something else"}]
     exam = task(rows, kind="generate", prompt="{q}", answer="a", max_new_tokens=3)

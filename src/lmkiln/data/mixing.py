@@ -93,8 +93,11 @@ class _Timeline:
     def __init__(self, data: TrainingSet, share: float, seed: int) -> None:
         self.data, self.share, self.seed, self.count = data, share, seed, len(data)
         tokens, width = data.tokens, data.context_length
-        # Among very many examples, their lengths even out.
-        self._lengths = np.minimum(tokens.lengths() - 1, width) if tokens.prompted and self.count <= MOST_KEPT else None
+        # Among very many rows, their lengths even out.
+        self._lengths = None
+        if self.count <= MOST_KEPT:
+            whole = tokens.lengths() - 1 if tokens.prompted else tokens.stream_length - width * np.arange(self.count)
+            self._lengths = np.minimum(whole, width)
         self.epoch_tokens = tokens.stream_length if self._lengths is None else int(self._lengths.sum())
         self._ends = lru_cache(4)(self._ends_in)
 

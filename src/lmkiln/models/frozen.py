@@ -20,6 +20,7 @@ from lmkiln.runtime.errors import KilnError
 # So many weights are widened at a time. On a CPU they then stay in its cache.
 WIDENED_AT_ONCE = {"cpu": 2**21, "mps": 2**24, "cuda": 2**26}
 FEWEST_ROWS = 256
+MOST_COPIED = 2**25
 NF4_BLOCK = 64
 
 
@@ -34,9 +35,15 @@ def in_own_type(model: PreTrainedModel) -> AbstractContextManager[Any]:
     return torch.autocast(model.device.type, torch.bfloat16) if is_narrow and has_units else nullcontext()
 
 
+def _is_used_whole(matrix: torch.Tensor, states: torch.Tensor) -> bool:
+    """A CPU's bf16 kernels first copy the matrix into their own layout, which for a large head is half a gigabyte."""
+    is_copied = states.device.type == "cpu" and matrix.dtype == torch.bfloat16 and matrix.numel() > MOST_COPIED
+    return (matrix.dtype, matrix.device) == (states.dtype, states.device) and not is_copied
+
+
 def product(states: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`states @ matrix.T`, in the type and on the device of the states."""
-    if matrix.requires_grad or (matrix.dtype, matrix.device) == (states.dtype, states.device):
+    if matrix.requires_grad or _is_used_whole(matrix, states):
         return F.linear(states, matrix.to(states))
     return _frozen_product(states, matrix, None, *matrix.shape, False)
 
@@ -50,7 +57,7 @@ def _frozen_product(
         state = _nf4().QuantState(scales, (rows, columns), blocksize=NF4_BLOCK, quant_type="nf4", dtype=states.dtype)
         weight = _nf4().dequantize_4bit(weight, state)
     matrix = weight.T if backward else weight
-    if (matrix.dtype, matrix.device) == (states.dtype, states.device):
+    if _is_used_whole(matrix, states):
         return F.linear(states, matrix)
     step = max(FEWEST_ROWS, WIDENED_AT_ONCE[states.device.type] // matrix.shape[1])
     # One block serves all: new ones, with results in between, would leave malloc holding the whole widened matrix.
@@ -83,7 +90,7 @@ class FrozenLinear(torch.nn.Linear):
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         states = states.to(arithmetic(states.device))
-        if (self.weight.dtype, self.weight.device) == (states.dtype, states.device):
+        if _is_used_whole(self.weight, states):
             return F.linear(states, self.weight, self.bias)
         scales = getattr(self, "scales", None)
         output = _frozen_product(states, self.weight, scales, self.out_features, self.in_features, False)

@@ -13,6 +13,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.training.checkpoint_store import CheckpointStore
 from lmkiln.training.checkpoints import TrainState, Weights, copy_weights, resume, save_checkpoint
 from lmkiln.training.job import Events
+from lmkiln.training.memory import release_unused
 from lmkiln.training.save_requests import save_request
 from lmkiln.training.throughput import Throughput
 from lmkiln.training.trainer import Trainer, Work
@@ -146,6 +147,8 @@ class Loop:
 
     def _review(self) -> None:
         standing = self.standing
+        # What the steps have freed is in pieces too small for scoring, which would take its own on top.
+        release_unused()
         loss = self.review.report(standing.step)
         standing.scores_since_best += 1
         if standing.best_loss is None or loss < standing.best_loss:

@@ -141,9 +141,9 @@ def _members_of(archive: Entry, allowance: Allowance) -> Iterator[Member]:
         yield from zip_members(file, allowance)
 
 
-def source_records(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each whole row of some tables, with its place."""
-    request = Request(Reading(), (), (), ReadReport(), False, False, whole_rows)
+def source_records(source: Source, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each whole row of some tables, with its place. A first row that names `columns` is a header."""
+    request = Request(Reading(), columns, (), ReadReport(), False, False, whole_rows)
     for shard in plan_shards(source, request.reading):
         for rows in (rows for file in shard.files for rows in _FileWalk(file, request).rows(shard)):
             yield from ((rows.place(index), record) for index, record in enumerate(records_in(rows)))

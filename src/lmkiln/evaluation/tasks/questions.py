@@ -73,7 +73,10 @@ def read_questions(settings: TaskSettings, question_of: Callable[[Row], Question
         source = resolve_source(Origin(source=settings.source))
     except KilnError as error:
         raise KilnError(str(error).replace("data.source", "source")) from None
-    rows = islice(source_records(source), settings.limit or MOST_QUESTIONS + 1)
+    shown = [part.name for part in parse_template(settings.prompt) if not isinstance(part, str)]
+    choices = settings.choices if isinstance(settings.choices, list) else [settings.choices]
+    columns = [name for name in (*shown, *choices, settings.answer) if isinstance(name, str)]
+    rows = islice(source_records(source, columns), settings.limit or MOST_QUESTIONS + 1)
     questions = [question_of(Row(place, cells)) for place, cells in rows]
     if not questions:
         raise KilnError(f"{source.files[0].name} has no questions. Name a table that has some.")
