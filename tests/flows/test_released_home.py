@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
 ROOT, RELEASE = Path(__file__).parents[2], "d1c6f81"
 RECIPE = """
 name: old

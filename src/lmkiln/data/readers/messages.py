@@ -88,8 +88,8 @@ def read_messages(value: Any, key: str, unused: Unused) -> list[Message]:
     for number, each in enumerate(_listed(value), 1):
         # Most need no work.
         if type(each) is dict and len(each) == 2:
-            role, content = each.get("role") or each.get("from"), each.get("content") or each.get("value")
-            if type(content) is str and type(role) is str and role in ROLES:
+            role, content = each.get("role", each.get("from")), each.get("content", each.get("value"))
+            if type(content) is str and content and type(role) is str and role in ROLES:
                 messages.append({"role": ROLES[role], "content": content})
                 continue
         message, stands_alone = _read_message(each, f"message {number} of {key}", key, unused)
