@@ -75,6 +75,11 @@ def test_a_first_run_builds_every_stage_and_reports_it(first):
         "examples_per_second",
         "tokens_per_second",
         "train_seconds",
+        "trained_tokens",
+        "sources",
+        "tasks",
+        "base_tasks",
+        "champion_tasks",
     }
 
 
@@ -100,6 +105,7 @@ def test_a_new_rate_reruns_training_and_what_follows_and_a_worse_model_is_not_pr
     slower = recipe | {"train.lr": 1e-4}
     plan = lmkiln.plan("demo", slower)
     assert (having(plan, "cached"), having(plan, "may run")) == (DATA_STAGES, ["evaluate", "register"])
+    assert plan["stages"]["train"].pop("expected")["memory_gb"] > 0
     assert plan["stages"]["train"] == {"status": "would run", "reason": "changed: train.lr"}
     result = lmkiln.train("demo", slower)
     assert having(result, "built") == MODEL_STAGES
@@ -174,7 +180,7 @@ def test_a_warm_start_keeps_tokenizer_and_thresholds_and_is_judged_on_text_that_
         return json.loads(Path(result["model_dir"], name).read_text())
 
     def held_out(seed):
-        documents = corpus_of(load_recipe("demo", grown | {"data.holdout.seed": seed}), with_tokenizer=False).documents
+        documents = corpus_of(load_recipe("demo", grown | {"data.holdout.seed": seed}), with_tokenizer=False)[1]
         return [flag for batch in read_documents(documents) for flag in batch["holdout"].to_pylist()]
 
     warm = recipe | {"name": "warm", "retrain.start": "champion", "data.holdout.fraction": 0.4}
