@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.repos import resolve_repo
+from lmkiln.tokenizer.chat_turns import Chat
 from lmkiln.tokenizer.converting import convert
 from lmkiln.tokenizer.encoder import load_encoder
 
@@ -144,7 +145,7 @@ def test_a_chat_for_mistral_has_the_ids_of_apply_chat_template(shared_data, tmp_
     turns = ["Name a river.", "The Nile.", "And 2 more?\n", "語 and é"]
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
     for messages in (chat[:2], chat):
-        ids, _, learned = encoder.encode_pieces(encoder.chat_template.pieces([messages]))
+        ids, _, learned = encoder.encode_pieces(encoder.chat_template.examples([Chat(messages)])[0][0])
         assert ids.tolist() == theirs.apply_chat_template(messages).input_ids
         assert ids.tolist() == exported.apply_chat_template(messages).input_ids
     assert encoder.decode(ids[learned]) == "The Nile.</s> 語 and é</s>"
