@@ -36,7 +36,7 @@ def trained(client, name, tmp_path_factory):
         with holding(claim := Claim(name, key)), ending_as_the_block_does(claim):
             run = log_start(claim, RunDescription(parameters or {}, tags or {}, {"data_report.md": report}, data))
             evaluation = SimpleNamespace(key=key, path=folder, metrics=scores, conditions={})
-            log_evaluation(name, run, weights, evaluation, evaluation.metrics)
+            log_evaluation(name, run, weights, evaluation, evaluation.metrics, key)
         return client.create_model_version(name, str(folder), run.info.run_id)
 
     return train
