@@ -24,10 +24,13 @@ H100 = SimpleNamespace(usual_flops=400e12, best_precision="bf16")
 
 
 class Corpus:
-    prompted, vocab_size = False, 8192
+    prompted, vocab_size, feedback = False, 8192, "none"
 
     def __init__(self, size):
         self.stream_length = int(size)
+
+    def __len__(self):
+        return 1
 
 
 def plan_for(make_job, size, hardware, overrides=None):
