@@ -28,6 +28,7 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.sources.synthetic import synthetic_captions
 from lmkiln.tracking.server import tracking_uri
 
+pytestmark = pytest.mark.long
 TINY = {"model.config": {"hidden_size": 32}, "train.steps": 30}
 DATA_STAGES = ["download", "preprocess", "train-tokenizer", "tokenize"]
 MODEL_STAGES = ["train", "evaluate", "register"]

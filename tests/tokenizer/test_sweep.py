@@ -2,6 +2,7 @@ import sys
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from gigatoken import pretokenizer
 from tokenizers import Regex, normalizers
 
@@ -13,6 +14,7 @@ from lmkiln.tokenizer.ragged import string_buffers
 CODE_POINTS = np.setdiff1d(np.arange(128, sys.maxunicode + 1), np.arange(0xD800, 0xE000))
 
 
+@pytest.mark.long
 def test_a_sweep_of_all_unicode_finds_exactly_the_characters_that_the_engines_class_differently():
     everything = "".join(map(chr, CODE_POINTS.tolist()))
     classed_differently = set()

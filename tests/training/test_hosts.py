@@ -13,6 +13,8 @@ from lmkiln.training.loop import Stopped
 from tests.training.test_ranks import assert_same_run
 from tests.training.test_resume import LAUNCH
 
+pytestmark = pytest.mark.long
+
 
 def two_hosts():
     return Execution(hosts=2, first_host=f"127.0.0.1:{free_port()}")

@@ -7,6 +7,8 @@ from lmkiln.runtime.errors import KilnError
 from lmkiln.training.distributed import Ranks
 from lmkiln.training.loop import Stopped
 
+pytestmark = pytest.mark.long
+
 
 def assert_same_run(one, other):
     for name in ("loss", "gradient_norm", "interim_holdout_loss"):
@@ -39,7 +41,6 @@ def test_two_ranks_give_one_ranks_run_when_one_has_no_rows(train, train_in_child
     assert_same_run(train_in_child(settings | {"train.processes": 2, "train.sharding": sharding}), train(settings))
 
 
-@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
 def test_two_compiled_ranks_that_recompute_activations_give_one_ranks_run(train, train_in_child, plain_text, sharding):

@@ -68,6 +68,7 @@ def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(train, make_job)
     assert_identical(resumed, train())
 
 
+@pytest.mark.long
 def test_kill_9_at_random_moments_ends_with_identical_weights_and_no_orphan(train_in_child, make_job):
     # A checkpoint at every step, so that many kills fall into a save.
     settings = {"train.steps": 400, "train.checkpoint_every": 1, "train.precision": "auto"}
@@ -103,6 +104,7 @@ def test_sigterm_saves_first(train_in_child, make_job):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory, which only Linux can")
+@pytest.mark.long
 def test_running_out_of_memory_halves_the_pass_and_goes_on(train_in_child, plain_text):
     def limit_memory(event):
         if event["kind"] == "start":
@@ -116,6 +118,7 @@ def test_running_out_of_memory_halves_the_pass_and_goes_on(train_in_child, plain
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.long
 def test_a_compiled_run_takes_the_same_steps_and_resumes_to_identical_weights(
     train, train_in_child, make_job, plain_text
 ):
