@@ -101,7 +101,7 @@ def test_mlflow_loads_the_champion_and_it_generates(project, sweep, client):
 
 def test_a_run_whose_evaluation_fails_is_failed_although_it_trained(project, first, client):
     script = (
-        "from lmkiln.pipeline import training; training.exported_model = lambda *_: 1 / 0;"
+        "from lmkiln.pipeline import evaluation; evaluation.exported_model = lambda *_: 1 / 0;"
         "from lmkiln.cli.app import main; main()"
     )
     assert project.shell(f"python -c '{script}' train {TINY} train.lr={SLOW} name=spoilt", check=False).returncode

@@ -59,7 +59,8 @@ class Inputs:
     tasks: dict[str, Task]
 
     def of(self, part: str) -> "Inputs":
-        return replace(self, parts={part: self.parts[part]})
+        # Prefect draws its edges by the identity of results.
+        return replace(self, parts={part: self.parts[part]}) if len(self.parts) > 1 else self
 
     @property
     def data(self) -> Source:
